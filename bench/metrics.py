@@ -1,0 +1,173 @@
+"""Score a generator: FID, intra-cluster LPIPS, balance, pairing and in-domain share. docs/results.md defines them."""
+
+import json
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass
+from unittest.mock import patch
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torch.nn import functional as fn
+
+import pir
+from pir import setting
+
+INCEPTION = {"repo_id": "timm/inception_v3.tv_in1k", "revision": "393d84cc85c467d8fbc0dc81a65c04e87a32572c"}
+
+
+def inception(weights_file: str = "") -> nn.Module:
+    """Images in [-1, 1] at 299 px to 2,048 features, with torchvision's weights or pytorch-fid's file."""
+    if weights_file:
+        from pytorch_fid import inception as fid
+
+        with patch.object(fid, "load_state_dict_from_url", return_value=torch.load(weights_file, weights_only=True)):
+            network = fid.fid_inception_v3()
+    else:
+        network = torchvision.models.inception_v3(init_weights=False, aux_logits=False)
+        network.load_state_dict({k: x for k, x in pir.pretrained(**INCEPTION).items() if "AuxLogits" not in k})
+    network.fc = nn.Identity()
+    return network.eval().requires_grad_(False)
+
+
+def frechet_distance(a: Tensor, b: Tensor) -> float:
+    """Between Gaussians fitted to two sets of rows. Exact however few rows there are."""
+    means = (a.double().mean(0) - b.double().mean(0)).square().sum()
+    a, b = ((x.double() - x.double().mean(0)) / math.sqrt(len(x) - 1) for x in (a, b))
+    if min(len(a), len(b)) > a.shape[1]:  # the same covariances from fewer rows
+        a, b = torch.linalg.qr(a, "r").R, torch.linalg.qr(b, "r").R
+    cross = a @ b.T
+    gram = cross @ cross.T if len(a) < len(b) else cross.T @ cross
+    nuclear_norm = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt().sum()
+    return float(means + a.square().sum() + b.square().sum() - 2 * nuclear_norm)
+
+
+def lpips_vectors(lpips: pir.LPIPS, images: Tensor) -> Tensor:
+    """One row for each uint8 image. LPIPS is the squared distance between rows."""
+    parts = (lpips.features(pir.shrink(pir.to_float(part))) for part in images.split(25))
+    return torch.cat([torch.cat([layer.flatten(1) for layer in part], 1) for part in parts])
+
+
+def squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    return (a.square().sum(1)[:, None] + b.square().sum(1) - 2 * a @ b.T).clamp(min=0)
+
+
+def intra_lpips(lpips: pir.LPIPS, samples: Tensor, shots: Tensor) -> tuple[float, float]:
+    """Mean and deviation, over the training images, of the mean distance among the samples nearest to each."""
+    centres = lpips_vectors(lpips, shots)
+    nearest = torch.cat([squared_distances(lpips_vectors(lpips, x), centres).argmin(1) for x in samples.split(50)])
+    means = []
+    for cluster in range(len(shots)):
+        members = samples[nearest == cluster][:50]
+        if (n := len(members)) > 1:
+            vectors = lpips_vectors(lpips, members)
+            means.append(float(squared_distances(vectors, vectors).triu(1).sum()) / math.comb(n, 2))
+    return float(torch.tensor(means).mean()), float(torch.tensor(means).std(correction=0))
+
+
+def pairing(lpips: pir.LPIPS, adapted: Tensor, source: Tensor) -> float:
+    """The share of adapted images whose nearest source image has the same latent. Compared at 64 px."""
+    a, s = (lpips_vectors(lpips, pir.shrink(x.float(), 64)) for x in (adapted, source))
+    similarity = fn.normalize(a - a.mean(0)) @ fn.normalize(s - s.mean(0)).T
+    return float((similarity.argmax(1).cpu() == torch.arange(len(a))).float().mean())
+
+
+def fit_probe(target: Tensor, source: Tensor) -> Callable[[Tensor], Tensor]:
+    """Logistic regression with both classes weighed equally. It returns which rows it takes for the target."""
+    mean = (target.mean(0) + source.mean(0)) / 2
+    weight, bias = torch.zeros_like(mean, requires_grad=True), mean.new_zeros((), requires_grad=True)
+    optimiser = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
+
+    def logits(x: Tensor) -> Tensor:
+        return (x - mean) @ weight + bias
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        value = pir.L_D(logits(target), logits(source)) + 0.01 * weight.square().sum()
+        value.backward()
+        return value
+
+    optimiser.step(loss)
+    return lambda x: logits(x) > 0
+
+
+@torch.no_grad()
+def draw(generate: Callable[[Tensor], Tensor], z: Tensor, size: int) -> Tensor:
+    """Images as `sample` would save them."""
+    return torch.cat([pir.to_bytes(generate(part)) for part in z.split(pir.batch_size(size, z.device))])
+
+
+class Scorer:
+    """Holds what is known of one target domain. All images are uint8."""
+
+    def __init__(self, real: Tensor, others: Tensor | None, device: torch.device, weights_file: str = "") -> None:
+        self.device, self.lpips = device, pir.LPIPS().to(device)
+        self.inception = inception(weights_file).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.real, self.probe = self.features(real), None
+        if others is not None:  # the target may be a part of the source's domain, as babies are of faces
+            known = {pir.digest([image]) for image in real}
+            others = others[[pir.digest([image]) not in known for image in others]]
+            self.probe = fit_probe(self.real, self.features(others[:2000]))
+
+    @torch.no_grad()
+    def features(self, images: Tensor) -> Tensor:
+        parts = images.to(self.device).split(250 if self.device.type == "cuda" else 8)
+        resized = (fn.interpolate(pir.to_float(part), 299, mode="bilinear") for part in parts)
+        return torch.cat([self.inception(pir.channels_last(part, torch.float32)) for part in resized])
+
+    @torch.no_grad()
+    def __call__(self, samples: Tensor, shots: Tensor | None = None, sources: Tensor | None = None) -> dict[str, float]:
+        """`sources` are the source generator's images for the first samples' latents."""
+        samples, features = samples.to(self.device), self.features(samples)
+        scores = {"fid": frechet_distance(features, self.real)}
+        if shots is not None:
+            scores["intra"], scores["intra_std"] = intra_lpips(self.lpips, samples[:1000], shots.to(self.device))
+            scores["balance"] = 1000 * scores["intra"] / max(scores["fid"], 1e-9)
+        if sources is not None:
+            scores["pairing"] = pairing(self.lpips, samples[: len(sources)], sources)
+        if self.probe:
+            scores["in_domain"] = float(self.probe(features).float().mean())
+        return scores
+
+
+def load_folder(folder: str, size: int) -> Tensor:
+    return pir.read_images(pir.find_images(folder), size)
+
+
+@dataclass(kw_only=True)
+class ScoringOptions(pir.Options):
+    real: str = setting(MISSING, "all the pictures of the target domain, for FID")
+    others: str = setting("", "real pictures of the source's domain, for the in-domain share")
+    samples: int = setting(5000, "how many samples", low=2, high=pir.MAX_IMAGES)
+    inception: str = setting("", "pytorch-fid's weights file, in place of torchvision's weights")
+
+    def scorer(self, size: int) -> Scorer:
+        real, others = load_folder(self.real, size), load_folder(self.others, size) if self.others else None
+        if len(real) < 2:
+            raise pir.UserError("--real needs two pictures or more")
+        return Scorer(real, others, pir.choose_device(self.device), self.inception)
+
+
+@dataclass(kw_only=True)
+class Options(ScoringOptions):
+    """Score the generator in --source. A measure is left out if its inputs are."""
+
+    target: str = setting("", "the training pictures, for intra-cluster LPIPS and the balance")
+    original: str = setting("", "the checkpoint that it was adapted from, for the pairing")
+
+
+def main(options: Options) -> None:
+    G = pir.load_networks(options.source)[0].to(pir.choose_device(options.device))
+    z, sources = pir.fixed_latents(G, options.samples), None
+    if options.original:
+        sources = draw(pir.load_networks(options.original)[0].to(z.device), z[:200], G.size)
+    shots = load_folder(options.target, G.size) if options.target else None
+    scores = options.scorer(G.size)(draw(G, z, G.size), shots, sources)
+    print(json.dumps({name: round(value, 3) for name, value in scores.items()}))
+
+
+if __name__ == "__main__":
+    with pir.one_line_errors():
+        main(Options(**pir.parse(Options, sys.argv[1:])))
