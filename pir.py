@@ -13,12 +13,14 @@ other's content and its own style. For the method alone, read "Losses" and "The 
 
 import argparse
 import copy
+import ctypes
 import hashlib
 import io
 import math
 import os
 import pickle
 import pickletools
+import platform
 import re
 import signal
 import socket
@@ -56,7 +58,7 @@ class UserError(Exception):
     """A problem that the user can fix. The command line prints it as one line."""
 
 
-def setting(default: Any, help: str, low: float = 0, high: float = 1e9, choices: tuple[str, ...] = ()) -> Any:
+def setting(default: Any, help: str, low: float = 0, high: float = 1e9, choices: tuple[Any, ...] = ()) -> Any:
     return field(default=default, metadata={"help": help, "low": low, "high": high, "choices": choices})
 
 
@@ -74,7 +76,7 @@ class Options:
             if spec.type in (int, float) and not low <= value <= high:
                 raise UserError(f"{flag} must be between {low:,.10g} and {high:,.10g}, not {value}")
             if choices and value not in choices:
-                raise UserError(f"{flag} must be one of {', '.join(choices)}, not {value}")
+                raise UserError(f"{flag} must be one of {', '.join(map(str, choices))}, not {value}")
 
 
 @dataclass(kw_only=True)
@@ -92,31 +94,41 @@ class Settings(Options):
     )
     save_every: float = setting(60.0, "seconds between saves")
 
-    lr_g: float = setting(0.0016, "the generator's learning rate", high=1)
+    lr_g: float = setting(0.004, "the generator's learning rate", high=1)
     lr_d: float = setting(0.00188, "the discriminator's learning rate", high=1)
-    image_every: int = setting(4, "iterations between image-level ones; the rest are patch-level", low=1)
-    anchor_std: float = setting(0.1, "spread of the image-level latents around their anchors")
-    mixing: float = setting(0.0, "chance of style mixing on patch-level iterations", high=1)
+    freeze: int = setting(8, "the mapping, the styles and the layers up to this many px stay as they are; 0 trains all")
+    shift: float = setting(1.0, "how far the styles start toward the target's: more changes shape and age more", high=3)
+    inversion: int = setting(50, "steps of the search for the target's styles")
+    patches: str = setting("vgg", "whose features the patch-level discriminator reads", choices=("vgg", "d"))
+    image_every: int = setting(2, "iterations between those with the image-level discriminator", low=1)
+    anchors: bool = setting(False, "the image-level discriminator sees only latents near one anchor per picture")
+    mixing: float = setting(0.0, "chance of style mixing", high=1)
     r1: float = setting(10.0, "gamma of the R1 penalty, applied every 16 iterations")
     path_length: float = setting(0.0, "weight of the path-length penalty, applied every 4 iterations")
     average: float = setting(0.97, "decay of the averaged generator", high=1)
 
-    lambda1: float = setting(1.2, "weight of the paired reconstruction: more keeps more of the source")
+    lambda1: float = setting(8.0, "weight of the paired reconstruction: more keeps more of the source")
     rec_every: int = setting(4, "iterations between those with L_rec and steps of F", low=1)
-    f_steps: int = setting(1, "steps of F in such an iteration", low=1, high=100)
-    f_reuse: bool = setting(True, "F's first step takes the generator step's pair, not a fresh one")
+    reuse: bool = setting(True, "the three steps share one batch of generated images")
+    f_steps: int = setting(1, "steps of F in an iteration that has any", low=1, high=100)
     f_width: int = setting(16, "channels of F's first layer", low=1, high=256)
-    f_kernel: int = setting(3, "size of F's up-convolutions: 3 or 5", low=3, high=5)
+    f_kernel: int = setting(3, "size of F's up-convolutions", choices=(3, 5))
     f_momentum: float = setting(0.5, "beta1 of F's Adam", high=0.99)
-    f_warmup: int = setting(200, "steps of F as a pixel autoencoder before the first iteration")
+    f_warmup: int = setting(100, "steps of F as a pixel autoencoder before the first iteration")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.reuse and self.mixing:
+            raise UserError("--mixing needs --no-reuse, since a mixed image has no single latent to pair by")
 
 
 # The defaults above are the recipe "fast". These are the paper's, or its authors' where it is silent.
 RECIPES: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
-        steps=5000, mixing=0.9, path_length=2.0, average=0.99778, lambda1=0.6, rec_every=1,
-        f_steps=4, f_reuse=False, f_width=64, f_kernel=5, f_momentum=0.0, f_warmup=0,
+        steps=5000, lr_g=0.0016, freeze=0, shift=0.0, patches="d", image_every=4, anchors=True, mixing=0.9,
+        path_length=2.0, average=0.99778, lambda1=0.6, rec_every=1, reuse=False,
+        f_steps=4, f_width=64, f_kernel=5, f_momentum=0.0, f_warmup=0,
     ),
 }  # fmt: skip
 
@@ -191,13 +203,13 @@ class Conv(nn.Module):
         self.k, self.down, self.clamp, self.gain = k, down, clamp, 1 / math.sqrt(c_in * k * k)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, pad = self.weight * self.gain, (self.k + 1) // 2
+        weight, pad = self.weight * self.gain, (self.k // 2 + 1, (self.k + 1) // 2)
         if not self.down:
             x = conv2d(x, weight, padding=self.k // 2)
         elif self.k == 1:  # blur only the pixels that are kept
-            x = conv2d(upfirdn2d(x, BLUR, down=2, pad=(pad, pad)), weight)
+            x = conv2d(upfirdn2d(x, BLUR, down=2, pad=pad), weight)
         else:
-            x = conv2d(upfirdn2d(x, BLUR, pad=(pad, pad)), weight, stride=2)
+            x = conv2d(upfirdn2d(x, BLUR, pad=pad), weight, stride=2)
         return x if self.bias is None else fused_bias_act(x, self.bias, self.clamp)
 
 
@@ -283,6 +295,13 @@ class Generator(nn.Module):
         return self.synthesise(styles if truncation == 1 else self.w_avg.lerp(styles, truncation))
 
     @torch.no_grad()
+    def shift_styles(self, shift: Tensor) -> None:
+        """From now on, act as if `shift` were added to every w."""
+        for layer in self.modules():
+            if isinstance(layer, StyledConv | ToRGB):
+                layer.affine.bias.copy_(layer.affine(shift[None])[0])
+
+    @torch.no_grad()
     def mean_w(self) -> Tensor:
         return self.styles(fixed_latents(self, 4096))[:, 0].mean(0)
 
@@ -318,28 +337,12 @@ class Discriminator(nn.Module):
         self.dense = Linear(channels[0] * 16, channels[0], activate=True)
         self.out = Linear(channels[0], 1)
 
-    def forward(self, images: Tensor, sets: int = 1) -> Tensor:
-        """(B, 1) logits. The batch may be several equal sets, which the minibatch statistic keeps apart."""
+    def forward(self, images: Tensor) -> Tensor:
         x = self.blocks(self.from_rgb(channels_last(images, self.precision)))
-        group = max(n for n in range(1, self.group + 1) if len(x) // sets % n == 0)
-        groups = x.float().unflatten(0, (sets, group, -1))
-        spread = (groups.var(1, correction=0, keepdim=True) + 1e-8).sqrt().mean((3, 4, 5), keepdim=True)
-        spread = spread.expand(-1, group, -1, 1, 4, 4).flatten(0, 2)
-        x = self.conv(channels_last(torch.cat([x, spread.to(x.dtype)], 1), x.dtype))
-        return self.out(self.dense(x.flatten(1).float()))
-
-
-class PatchHead(nn.Module):
-    """Ojha et al.'s patch-level logits. It reads D's 32 px block, where a logit sees about a third of the width."""
-
-    def __init__(self, D: Discriminator) -> None:
-        super().__init__()
-        self.depth = max(len(D.blocks) - 3, 0)
-        self.conv = Conv(D.channels[-1 - self.depth], 1, 3)
-
-    def forward(self, D: Discriminator, images: Tensor) -> Tensor:
-        x = D.blocks[: self.depth](D.from_rgb(channels_last(images, D.precision)))
-        return self.conv(D.blocks[self.depth].conv1(x)).flatten(1).float()  # (B, patches)
+        group = max(n for n in range(1, self.group + 1) if len(x) % n == 0)
+        spread = (x.float().unflatten(0, (group, -1)).var(0, correction=0) + 1e-8).sqrt().mean((1, 2, 3), keepdim=True)
+        x = torch.cat([x, spread.repeat(group, 1, 4, 4).to(x.dtype)], 1)
+        return self.out(self.dense(self.conv(channels_last(x, x.dtype)).flatten(1).float()))  # (B, 1)
 
 
 # ======================================================================================================================
@@ -847,7 +850,7 @@ class Translator(nn.Module):
 
 
 # ======================================================================================================================
-# Losses
+# LPIPS and the patch-level discriminators
 # ======================================================================================================================
 
 VGG16 = {"repo_id": "timm/vgg16.tv_in1k", "revision": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f"}
@@ -885,7 +888,7 @@ class LPIPS(nn.Module):
     def features(self, images: Tensor) -> list[Tensor]:
         """Five layers (B, H, W, C), normalised and weighted so that LPIPS is their squared Euclidean distance."""
         dtype, features = next(self.vgg.parameters()).dtype, []
-        for x, head in zip(self.vgg(channels_last(self.scaling(images), dtype)), self.heads, strict=True):
+        for x, head in zip(self.vgg(channels_last(self.scaling(shrink(images)), dtype)), self.heads, strict=True):
             weight = (head / x[0].numel()).sqrt().to(dtype)
             features.append(fn.rms_norm(x.permute(0, 2, 3, 1), weight.shape, weight, eps=1e-12))
         return features
@@ -896,18 +899,63 @@ class LPIPS(nn.Module):
         return torch.stack(layers).sum() / len(a[0])
 
 
-class Encoded(NamedTuple):
-    """A batch of images, with all that the reconstructions need of it."""
+class Batch(NamedTuple):
+    """Images and, where a loss will need them, their LPIPS features."""
 
     images: Tensor
+    features: list[Tensor]
+
+    def detach(self) -> "Batch":
+        return Batch(self.images.detach(), [x.detach() for x in self.features])
+
+
+class DPatches(nn.Module):
+    """The paper's, from Ojha et al.: a head on D's 32 px block, where a logit sees about a third of the width."""
+
+    def __init__(self, D: Discriminator) -> None:
+        super().__init__()
+        self.depth = max(len(D.blocks) - 3, 0)
+        self.conv = Conv(D.channels[-1 - self.depth], 1, 3)
+
+    def forward(self, D: Discriminator, batch: Batch) -> Tensor:
+        x = D.blocks[: self.depth](D.from_rgb(channels_last(batch.images, D.precision)))
+        return self.conv(D.blocks[self.depth].conv1(x)).flatten(1).float()  # (B, patches)
+
+
+class VGGPatches(nn.Module):
+    """Not in the paper: heads on LPIPS's last four layers, which know more of pictures than ten can teach."""
+
+    def __init__(self, lpips: LPIPS) -> None:
+        super().__init__()
+        self.norms = [math.sqrt(head.sum()) for head in lpips.heads[1:]]
+        self.heads = nn.ModuleList(
+            nn.Sequential(Conv(len(head), 64, 1), Conv(64, 1, 1, activate=False)) for head in lpips.heads[1:]
+        )
+
+    def forward(self, D: Discriminator, batch: Batch) -> Tensor:
+        logits = []
+        for level, (x, norm, head) in enumerate(zip(batch.features[1:], self.norms, self.heads, strict=True)):
+            x = x.permute(0, 3, 1, 2) * (math.sqrt(x[0].numel()) / norm)  # to a variance near 1
+            logits.append(head(x).flatten(1).float().repeat(1, 4**level))  # so that each layer counts the same
+        return torch.cat(logits, 1)  # (B, patches)
+
+
+# ======================================================================================================================
+# Losses
+# ======================================================================================================================
+
+
+class Encoded(NamedTuple):
+    """All that the reconstructions need of a batch, computed once."""
+
     content: Tensor
     style: Tensor
     features: list[Tensor]
 
 
-def encode(F: Translator, lpips: LPIPS, images: Tensor, features: list[Tensor] | None = None) -> Encoded:
-    images = shrink(images)
-    return Encoded(images, F.E_C(images), F.E_S(images), features or lpips.features(images))
+def encode(F: Translator, batch: Batch) -> Encoded:
+    images = shrink(batch.images)
+    return Encoded(F.E_C(images), F.E_S(images), batch.features)
 
 
 def reconstruction(F: Translator, lpips: LPIPS, *terms: tuple[Encoded, Encoded]) -> Tensor:
@@ -965,25 +1013,25 @@ def adam(parameters: Iterable[Tensor], lr: float, betas: tuple[float, float]) ->
 
 @contextmanager
 def updating(optimiser: torch.optim.Optimizer) -> Iterator[None]:
-    """Everything is frozen, except this optimiser's weights inside this block. It steps at the end."""
-    parameters = [p for group in optimiser.param_groups for p in group["params"]]
-    for p in parameters:
+    """Unfreezes the optimiser's weights for the block, and steps it at the end."""
+    frozen = [p for group in optimiser.param_groups for p in group["params"] if not p.requires_grad]
+    for p in frozen:
         p.requires_grad_(True)
     yield
     optimiser.step()
     optimiser.zero_grad()
-    for p in parameters:
+    for p in frozen:
         p.requires_grad_(False)
 
 
-def free_styles(G: Generator, batch: int, mixing: float = 0) -> Tensor:
-    """Styles of fresh latents. With chance `mixing`, the layers after a random one get a second latent's."""
-    device = G.const.device
-    if not mixing:
-        return G.styles(torch.randn(batch, G.z_dim, device=device))
-    first, second = free_styles(G, 2 * batch).chunk(2)
+def mix(G: Generator, styles: Tensor, chance: float) -> Tensor:
+    """Style mixing: with this chance, the layers after a random one take fresh latents' styles."""
+    if not chance:
+        return styles
+    device = styles.device
     after = torch.arange(G.n_styles, device=device)[:, None] >= torch.randint(1, G.n_styles, (), device=device)
-    return torch.where(after & (torch.rand((), device=device) < mixing), second, first)
+    fresh = G.styles(torch.randn(len(styles), G.z_dim, device=device))
+    return torch.where(after & (torch.rand((), device=device) < chance), fresh, styles)
 
 
 def real_batch(images: Tensor, batch: int) -> Tensor:
@@ -997,10 +1045,35 @@ def update_average(G_ema: Generator, G: Generator, decay: float) -> None:
     torch._foreach_lerp_(list[Tensor](G_ema.parameters()), list[Tensor](G.parameters()), 1 - decay)
 
 
+def invert(G: Generator, lpips: LPIPS, images: Tensor, steps: int) -> Tensor:
+    """For each uint8 image, a w that draws it roughly: (N, w_dim). The search keeps to the directions that w takes."""
+    w = G.styles(fixed_latents(G, 4096))[:, 0]
+    mean, directions = w.mean(0), (w - w.mean(0))[:256] / 16
+    amounts = w.new_zeros(len(images), 256)
+    optimiser = adam([amounts], 0.1, (0.9, 0.99))
+    parts = [slice(i, i + 5) for i in range(0, len(images), 5)]  # few at a time, for the memory
+    wanted = [lpips.features(to_float(images[part])) for part in parts]
+    for _ in range(steps):
+        with updating(optimiser):
+            for part, features in zip(parts, wanted, strict=True):
+                styles = (mean + amounts[part] @ directions)[:, None].expand(-1, G.n_styles, -1)
+                lpips(lpips.features(G.synthesise(styles)), features).backward()
+    return mean + amounts @ directions
+
+
+def adaptable(G: Generator, freeze: int) -> list[Tensor]:
+    """The weights that train. Those that lay out the picture hold its content, so `freeze` leaves them out."""
+    if not freeze:
+        return list(G.parameters())
+    fine = [conv for i, conv in enumerate(G.convs) if 4 << (i + 1) // 2 > freeze]
+    return [p for layer in (*fine, *G.to_rgbs) for p in layer.parameters(recurse=False)]
+
+
 class Plan(NamedTuple):
     """What one iteration does."""
 
     image_level: bool
+    patch_level: bool
     r1: bool
     path_length: bool
     reconstruct: bool
@@ -1010,108 +1083,142 @@ class Trainer(nn.Module):
     """Eq. 3, by alternating steps of D, G_T and F."""
 
     anchors: Tensor
+    shift: Tensor
     mean_length: Tensor
 
     def __init__(self, G: Generator, D: Discriminator | None, images: Tensor, settings: Settings) -> None:
         super().__init__()
-        self.settings, self.device = settings, choose_device(settings.device)
-        torch.manual_seed(settings.seed)
+        s = self.settings = settings
+        self.device = choose_device(s.device)
+        torch.manual_seed(s.seed)
         self.G_S, self.G_T, self.G_ema = copy.deepcopy(G).train(), copy.deepcopy(G).train(), copy.deepcopy(G).eval()
         self.D = copy.deepcopy(D) or Discriminator(G.channels)
-        self.patch_head = PatchHead(self.D)
-        self.F = Translator(settings.f_width, settings.f_kernel)
+        self.F = Translator(s.f_width, s.f_kernel)
         self.lpips = LPIPS()
+        self.patches = VGGPatches(self.lpips) if s.patches == "vgg" else DPatches(self.D)
         self.images = images.to(self.device)  # (N, 3, H, W), uint8
         self.register_buffer("anchors", torch.randn(len(images), G.z_dim))
+        self.register_buffer("shift", torch.zeros(G.w_dim))
         self.register_buffer("mean_length", torch.zeros(()))
         self.losses = {name: torch.zeros((), device=self.device) for name in ("D", "R1", "G", "rec", "path", "F")}
 
         self.requires_grad_(False).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        precision = choose_precision(settings.precision, self.device)
+        precision = choose_precision(s.precision, self.device)
         self.G_S.precision = self.G_T.precision = self.D.precision = self.F.precision = precision
         self.lpips.vgg.to(precision)
         self.optimisers = {
-            "D": adam([*self.D.parameters(), *self.patch_head.parameters()], settings.lr_d, (0.0, 0.9906)),
-            "G": adam(self.G_T.parameters(), settings.lr_g, (0.0, 0.992)),
-            "F": adam(self.F.parameters(), 0.0016, (settings.f_momentum, 0.992)),
+            "D": adam(self.D.parameters(), s.lr_d, (0.0, 0.9906)),
+            "patches": adam(self.patches.parameters(), s.lr_d * (10 if s.patches == "vgg" else 1), (0.0, 0.9906)),
+            "G": adam([p.requires_grad_() for p in adaptable(self.G_T, s.freeze)], s.lr_g, (0.0, 0.992)),
+            "F": adam(self.F.parameters(), 0.0016, (s.f_momentum, 0.992)),
         }
 
     def prepare(self) -> None:
-        """Before the first iteration: an untrained F would teach G_T nothing, so it first learns to copy."""
-        for _ in range(self.settings.f_warmup):
+        """Two head starts that the paper lacks. G_T moves to where the source comes nearest to the target,
+        which changes shapes as the patch losses cannot. And F learns to copy, so that L_rec means something."""
+        s = self.settings
+        if s.shift:
+            target_w = invert(self.G_S, self.lpips, self.images[:20], s.inversion).mean(0)
+            self.shift.copy_(s.shift * (target_w - self.G_S.mean_w()))
+            self.G_T.shift_styles(self.shift)
+            self.G_ema.shift_styles(self.shift)
+        for _ in range(s.f_warmup):
             x = shrink(self.G_S(self.latents()))
             with updating(self.optimisers["F"]):
                 fn.l1_loss(self.F(x, x), x).backward()
 
     def plan(self, step: int) -> Plan:
         s = self.settings
+        image_level = step % s.image_every == 0
         return Plan(
-            image_level=step % s.image_every == 0,
+            image_level=image_level,
+            patch_level=not image_level or s.patches == "vgg",
             r1=s.r1 > 0 and step % 16 == 0,
             path_length=s.path_length > 0 and step % 4 == 0,
-            reconstruct=step % s.rec_every == 0,
+            reconstruct=(step + 1) % s.rec_every == 0,
         )
 
     def iterate(self, plan: Plan) -> None:
-        self.step_D(plan)
-        pair = self.step_G(plan)
-        for i in range(self.settings.f_steps if plan.reconstruct else 0):
-            self.step_F(pair if i == 0 and self.settings.f_reuse else None)
+        s = self.settings
+        with torch.set_grad_enabled(s.reuse):
+            z, fake = self.fakes(plan)
+        self.step_D(plan, fake.detach())
+        if not s.reuse:
+            z, fake = self.fakes(plan)
+        pair = None if not plan.reconstruct else (self.sources(z), fake) if s.reuse else self.pair()
+        self.step_G(plan, fake, pair)
+        for i in range(s.f_steps if pair else 0):
+            with torch.no_grad():
+                source, target = pair if pair and s.reuse and i == 0 else self.pair()
+            self.step_F(source, target.detach())
 
-    def step_D(self, plan: Plan) -> None:
-        """Step 1: D learns to tell the target's pictures from G_T's."""
-        real, fake = real_batch(self.images, self.settings.batch), self.fakes(plan)
-        with updating(self.optimisers["D"]):
-            self.minimise("D", L_D(*self.critic(torch.cat([real, fake]), plan, sets=2).chunk(2)))
-        if plan.r1:
-            with updating(self.optimisers["D"]):
-                self.minimise("R1", R1(lambda x: self.critic(x, plan), real), self.settings.r1 / 2 * 16)
+    def step_D(self, plan: Plan, fake: Batch) -> None:
+        """Step 1: the discriminators learn to tell the target's pictures from G_T's."""
+        real = self.seen(real_batch(self.images, self.settings.batch), self.settings.patches == "vgg")
+        with updating(self.optimisers["D"]), updating(self.optimisers["patches"]):
+            self.minimise(D=sum(map(L_D, self.logits(plan, real), self.logits(plan, fake))))
+        if plan.r1:  # VGG's heads go without, since VGG is frozen and their input is normalised
+            on_patches = not plan.image_level and self.settings.patches == "d"
+            critic = (lambda x: self.patches(self.D, Batch(x, []))) if on_patches else self.D
+            with updating(self.optimisers["D"]), updating(self.optimisers["patches"]):
+                self.minimise(R1=self.settings.r1 / 2 * 16 * R1(critic, real.images))
 
-    def step_G(self, plan: Plan) -> tuple[Encoded, Encoded] | None:
+    def step_G(self, plan: Plan, fake: Batch, pair: tuple[Batch, Batch] | None) -> None:
         """Step 2: G_T takes the target's style from D, and keeps the source's content through F."""
-        s, pair = self.settings, None
+        s = self.settings
         with updating(self.optimisers["G"]):
-            self.minimise("G", L_G(self.critic(self.fakes(plan), plan)))
-            if plan.reconstruct:
-                pair = self.pair()
-                self.minimise("rec", L_rec(self.F, self.lpips, *pair), s.lambda1)
+            self.minimise(G=sum(map(L_G, self.logits(plan, fake))), **self.content_losses(plan, pair))
         if plan.path_length:
             with updating(self.optimisers["G"]):
-                styles = free_styles(self.G_T, max(s.batch // 2, 1), s.mixing)
-                self.minimise("path", path_length(self.G_T, styles, self.mean_length), s.path_length * 4)
+                styles = mix(
+                    self.G_T, self.G_T.styles(self.latents()[: max(s.batch // 2, 1)]), s.mixing
+                ).requires_grad_()
+                self.minimise(path=s.path_length * 4 * path_length(self.G_T, styles, self.mean_length))
         update_average(self.G_ema, self.G_T, s.average)
-        return pair
 
-    def step_F(self, pair: tuple[Encoded, Encoded] | None) -> None:
+    def content_losses(self, plan: Plan, pair: tuple[Batch, Batch] | None) -> dict[str, Tensor]:
+        if pair is None:
+            return {}
+        return {"rec": self.settings.lambda1 * L_rec(self.F, self.lpips, *(encode(self.F, x) for x in pair))}
+
+    def step_F(self, source: Batch, target: Batch) -> None:
         """Step 3: F learns to separate content from style. Adam would cancel lambda2, so there is none."""
         with updating(self.optimisers["F"]):
-            if pair:
-                S, T = (encode(self.F, self.lpips, x.images.detach(), [f.detach() for f in x.features]) for x in pair)
-            else:
-                S, T = self.pair()
-            self.minimise("F", L_rec_prime(self.F, self.lpips, S, T))
+            self.minimise(F=L_rec_prime(self.F, self.lpips, encode(self.F, source), encode(self.F, target)))
+
+    def logits(self, plan: Plan, batch: Batch) -> Iterator[Tensor]:
+        if plan.image_level:
+            yield self.D(batch.images)
+        if plan.patch_level:
+            yield self.patches(self.D, batch)
+
+    def fakes(self, plan: Plan) -> tuple[Tensor, Batch]:
+        """Latents, and G_T's images of them for the discriminators."""
+        s, z = self.settings, self.latents()
+        anchored = plan.image_level and s.anchors
+        if anchored:
+            z = self.anchors[torch.randint(len(self.anchors), (s.batch,), device=self.device)] + 0.1 * z
+        styles = mix(self.G_T, self.G_T.styles(z), 0 if anchored else s.mixing)
+        return z, self.seen(self.G_T.synthesise(styles), s.patches == "vgg" or (s.reuse and plan.reconstruct))
+
+    def sources(self, z: Tensor) -> Batch:
+        """G_S(z), from where G_T started: L_rec must not undo the shift."""
+        return self.seen(self.G_S.synthesise(self.G_S.styles(z) + self.shift))
+
+    def pair(self) -> tuple[Batch, Batch]:
+        z = self.latents()
+        return self.sources(z), self.seen(self.G_T(z))
 
     def latents(self) -> Tensor:
         return torch.randn(self.settings.batch, self.G_S.z_dim, device=self.device)
 
-    def pair(self) -> tuple[Encoded, Encoded]:
-        z = self.latents()
-        return encode(self.F, self.lpips, self.G_S(z)), encode(self.F, self.lpips, self.G_T(z))
+    def seen(self, images: Tensor, by_vgg: bool = True) -> Batch:
+        return Batch(images, self.lpips.features(images) if by_vgg else [])
 
-    def fakes(self, plan: Plan) -> Tensor:
-        """Ten pictures cannot cover a domain, so only latents near ten anchors must match them as whole images."""
-        s = self.settings
-        if plan.image_level:
-            anchors = self.anchors[torch.randint(len(self.anchors), (s.batch,), device=self.device)]
-            return self.G_T(anchors + s.anchor_std * self.latents())
-        return self.G_T.synthesise(free_styles(self.G_T, s.batch, s.mixing))
-
-    def critic(self, images: Tensor, plan: Plan, sets: int = 1) -> Tensor:
-        return self.D(images, sets) if plan.image_level else self.patch_head(self.D, images)
-
-    def minimise(self, name: str, loss: Tensor, weight: float = 1) -> None:
-        (loss * weight).backward()
-        self.losses[name].copy_(loss.detach())
+    def minimise(self, **losses: Any) -> None:
+        torch.autograd.backward(list(losses.values()))
+        for name, loss in losses.items():
+            self.losses[name].copy_(loss.detach())
 
 
 # ======================================================================================================================
@@ -1162,6 +1269,14 @@ def preview(trainer: Trainer) -> Image.Image:
     G_S.train()
     F.target_style.copy_(F.E_S(adapted).mean(0, keepdim=True))
     return grid([source, adapted, F(source), *shrink(to_float(trainer.images[:20])).split(10)])
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and faulting them in again costs a CPU a fifth of its time or more."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its maximum
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
@@ -1446,7 +1561,7 @@ def parse(options: type[Options], arguments: list[str], prog: str | None = None)
         elif spec.type is bool:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=help)
         else:
-            metavar = "|".join(spec.metadata["choices"]) or None
+            metavar = "|".join(map(str, spec.metadata["choices"])) or None
             parser.add_argument(flag, type=spec.type, required=spec.default is MISSING, help=help, metavar=metavar)
     return vars(parser.parse_args(arguments))
 
@@ -1467,6 +1582,7 @@ def one_line_errors() -> Iterator[None]:
 
 @one_line_errors()
 def main(arguments: list[str] | None = None) -> None:
+    keep_freed_memory()
     socket.setdefaulttimeout(60)  # a stalled download must end
     match sys.argv[1:] if arguments is None else arguments:
         case ["sample", *rest]:

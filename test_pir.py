@@ -1,18 +1,37 @@
 """Tests of pir.py and stylegan2_ops. With a GPU, the kernels' tests run on it; without, on the host."""
 
+import argparse
+import copy
 import ctypes
+import hashlib
+import http.server
+import io
 import math
+import os
+import pickle
+import random
+import re
+import resource
 import shutil
+import signal
 import subprocess
+import sys
+import threading
+import time
+import zlib
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageCms, ImageOps
 from torch.nn import functional as fn
 
 import pir
 import stylegan2_ops
 from stylegan2_ops import conv2d, fused_bias_act, kernels, launcher, upfirdn2d
 
+SCRIPT = [sys.executable, pir.__file__]
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
@@ -182,3 +201,559 @@ def test_plain_ops_take_over_without_nvrtc(monkeypatch):
     x = torch.randn(2, 8, 4, 4, device="cuda")
     assert stylegan2_ops.backend(x.device) == "plain PyTorch ops (no NVRTC here)"
     assert_near(fused_bias_act(x, x.new_zeros(8)), fn.leaky_relu(x, 0.2) * 2**0.5, 1e-6)
+
+
+# ======================================================================================================================
+# A tiny source and target
+# ======================================================================================================================
+
+
+def tiny_networks(seed=0, clamp=math.inf, group=4):
+    torch.manual_seed(seed)
+    G, D = pir.Generator([12, 16, 16], [16, 8, 8], clamp).eval(), pir.Discriminator([16, 16, 8], group, clamp).eval()
+    with torch.no_grad():
+        for p in (*G.parameters(), *D.parameters()):
+            p += 0.1 * torch.randn_like(p)  # no bias or noise strength stays at zero
+        for layer in G.to_rgbs:
+            layer.weight *= 0.2
+    return G, D
+
+
+def noise_picture(seed, size=(24, 24)):
+    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8))
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The working directory, holding source.pt and three pictures in target/."""
+    monkeypatch.chdir(tmp_path)
+    torch.save(pir.export_networks(*tiny_networks()), "source.pt")
+    Path("target").mkdir()
+    for i in range(3):
+        noise_picture(i).save(f"target/{i}.png")
+    return tmp_path
+
+
+QUICK = "--source source.pt --target target --device cpu --steps 2 --batch 2 --f-width 4 --f-warmup 1 --inversion 1"
+
+
+def command(line):
+    pir.main(line.split())
+
+
+def adapt(flags=""):
+    command(f"{QUICK} {flags}")
+
+
+def refusal(function, *arguments):
+    with pytest.raises(SystemExit) as exit:
+        function(*arguments)
+    assert isinstance(exit.value.code, str) and "\n" not in exit.value.code
+    return exit.value.code
+
+
+def weights_of(out):
+    return pir.digest(torch.load(f"{out}/state.pt", weights_only=True)["weights"].values())
+
+
+def contents(out):
+    return {path.name: path.read_bytes() for path in Path(out).glob("[!.]*")}
+
+
+# ======================================================================================================================
+# Checkpoints
+# ======================================================================================================================
+
+
+def test_a_full_size_network_computes_what_rosinalitys_code_does():
+    """The pinned keys, shapes and numbers come from rosinality/stylegan2-pytorch bef283a on these weights."""
+    channels = [512, 512, 512, 512, 512, 256, 128]
+    content = pir.export_networks(pir.Generator([512] * 9, channels), pir.Discriminator(channels))
+    for net, layout in (("g_ema", "ab32f97b17c28d8e"), ("d", "bd6a444f60997119")):
+        shapes = sorted((key, tuple(x.shape)) for key, x in content[net].items())
+        assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:16] == layout
+        for key, shape in shapes:
+            x = torch.from_numpy(np.random.default_rng(zlib.crc32(key.encode())).standard_normal(shape, np.float32))
+            if key.startswith("style."):
+                x *= 100 if key.endswith("weight") else 10
+            elif key.endswith("modulation.bias"):
+                x = 0.2 * x + 1
+            elif re.search(r"bias$|noise\.weight$|^to_rgb.*conv\.weight$", key):
+                x *= 0.1
+            if not key.endswith("kernel"):
+                content[net][key] = x
+    G, D = pir.build_networks(content)
+    with torch.no_grad():
+        x = G(pir.fixed_latents(G, 2))
+        pixels = [x[0, 0, 0, 0], x[0, 1, 100, 37], x[1, 2, 255, 128], x[1, 0, 64, 200]]
+        assert pixels == pytest.approx([-0.02704, -0.01827, -0.13654, -0.42548], abs=1e-4)
+        assert D(x).flatten().tolist() == pytest.approx([-0.62523, -0.63346], abs=1e-4)
+
+
+class Call:
+    """Pickles as a call of a function, given by its dotted name, and then a state."""
+
+    def __init__(self, name, *arguments, state=None):
+        self.name, self.arguments, self.state = name, arguments, state
+
+
+class CallPickler(pickle._Pickler):
+    def save(self, thing, save_persistent_id=True):
+        if not isinstance(thing, Call):
+            return super().save(thing, save_persistent_id)
+        self.write(pickle.GLOBAL + "\n".join(thing.name.rsplit(".", 1)).encode() + b"\n")
+        self.save(thing.arguments)
+        self.write(pickle.REDUCE)
+        if thing.state is not None:
+            self.save(thing.state)
+            self.write(pickle.BUILD)
+
+
+def pickled(content):
+    file = io.BytesIO()
+    CallPickler(file, 4).dump(content)
+    return file.getvalue()
+
+
+def saved(content, **options):
+    file = io.BytesIO()
+    torch.save(content, file, **options)
+    return file.getvalue()
+
+
+def nvidia_names(G, D, column):
+    for net, table in ((G, pir.generator_names()), (D, pir.discriminator_names(G.size))):
+        weights = net.state_dict()
+        yield {row[column]: weights[row[0]] for row in table if row[0] in weights}
+
+
+def nvidia_torch_file(G, D, extra=None, without="?"):
+    def module(tensors, **options):
+        children = {key.split(".")[0] for key in tensors if "." in key}
+        state = {
+            "_parameters": {k: torch.nn.Parameter(x) for k, x in tensors.items() if k == "weight"},
+            "_buffers": {k: x.squeeze() for k, x in tensors.items() if "." not in k and k != "weight"},
+            "_modules": {
+                name: module({k.partition(".")[2]: x for k, x in tensors.items() if k.startswith(f"{name}.")})
+                for name in sorted(children)
+            },
+        }
+        record = {"module_src": "raise SystemExit", "state": state | options}
+        return Call("torch_utils.persistence._reconstruct_persistent_obj", record)
+
+    g, d = nvidia_names(G, D, 2)
+    d = {key: x for key, x in d.items() if without not in key}
+    clamp = G.clamp if G.clamp < math.inf else None
+    g, d = module(g | (extra or {}), conv_clamp=clamp), module(d, conv_clamp=clamp, group_size=D.group)
+    return pickled({"G_ema": g, "D": d, "training_set_kwargs": Call("dnnlib.util.EasyDict"), "gain": np.float64(1)})
+
+
+def nvidia_tf_file(G, D):
+    def network(tensors):
+        variables = [("lod", np.float32(0))]
+        for key, x in tensors.items():
+            x = x.numpy()[..., ::-1, ::-1] if key.endswith("up/weight") else x.numpy()
+            if key.endswith("weight"):
+                x = x.transpose(2, 3, 1, 0) if x.ndim == 4 else x.T
+            variables.append((key, x[0] if key.endswith("strength") else x - key.endswith("mod_bias")))
+        state = {"variables": variables, "components": {}, "static_kwargs": {"mbstd_group_size": 4}}
+        return Call("dnnlib.tflib.network.Network", state=state)
+
+    g, d = map(network, nvidia_names(G, D, 3))
+    return pickled((None, d, g))
+
+
+def file_of(kind, G, D):
+    content = pir.export_networks(G, D)
+    g, d = content["g_ema"], content["d"]
+    other = {key: x if "kernel" in key else x + 1 for key, x in g.items()}
+    match kind:
+        case "rosinality":
+            return saved({"g": other, "g_ema": g, "d": d, "args": argparse.Namespace(size=16)})
+        case "old container":
+            return saved({"g_ema": g, "d": d}, _use_new_zipfile_serialization=False)
+        case "no kernels":
+            return saved({"g_ema": {k: x for k, x in g.items() if "kernel" not in k}, "latent_avg": G.w_avg})
+        case "module prefix":
+            return saved({"g_ema": {f"module.{k}": x for k, x in g.items()}})
+        case "e4e":
+            state = {f"decoder.{k}": x for k, x in g.items()} | {"encoder.weight": torch.ones(3)}
+            return saved({"state_dict": state, "latent_avg": G.w_avg.repeat(6, 1)})
+        case "nvidia torch":
+            return nvidia_torch_file(G, D)
+        case "nvidia tf":
+            return nvidia_tf_file(G, D)
+
+
+FORMATS = ["rosinality", "old container", "nvidia torch", "nvidia tf", "no kernels", "module prefix", "e4e"]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_every_format_loads_under_any_name(tmp_path, kind):
+    G, D = tiny_networks()
+    (tmp_path / "550000").write_bytes(file_of(kind, G, D))
+    loaded_G, loaded_D = pir.load_networks(tmp_path / "550000")
+    z = pir.fixed_latents(G, 8)
+    assert_near(loaded_G(z), G(z), 1e-6)
+    if kind in FORMATS[:4]:
+        assert_near(loaded_D(G(z)), D(G(z)), 1e-6)
+    else:
+        assert loaded_D is None
+
+
+def test_nvidias_clamp_and_group_survive_loading_and_saving(tmp_path):
+    G, D = tiny_networks(clamp=0.5, group=8)
+    (tmp_path / "a").write_bytes(nvidia_torch_file(G, D))
+    G2, D2 = pir.build_networks(pir.export_networks(*pir.load_networks(tmp_path / "a")))
+    z = pir.fixed_latents(G, 8)
+    assert torch.equal(D2(G2(z)), D(G(z)))
+    assert not torch.allclose(G(z), tiny_networks()[0](z))
+
+
+def test_missing_noise_maps_are_the_same_each_time():
+    g = {k: x for k, x in pir.export_networks(*tiny_networks())["g_ema"].items() if not k.startswith("noises")}
+    first, second = (pir.build_networks({"g_ema": g})[0] for _ in range(2))
+    assert torch.equal(first(torch.ones(1, 12)), second(torch.ones(1, 12)))
+
+
+def changed(key, value=None):
+    g = pir.export_networks(*tiny_networks())["g_ema"] | {key: value}
+    return saved({"g_ema": {k: x for k, x in g.items() if x is not None}})
+
+
+def flipped_bit(data):
+    at = data.index(tiny_networks()[0].const.detach().numpy().tobytes())
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("was-run",)
+
+
+BAD_CHECKPOINTS = {
+    "a web page": lambda: b"\n<!DOCTYPE html><title>Quota exceeded</title>",
+    "Git LFS": lambda: b"version https://git-lfs.github.com/spec/v1\n",
+    "empty": lambda: b"",
+    "cut short": lambda: file_of("rosinality", *tiny_networks())[:9000],
+    "checksum": lambda: flipped_bit(file_of("rosinality", *tiny_networks())),
+    "no StyleGAN2 generator": lambda: saved({"fc.weight": torch.ones(2)}),
+    "is missing": lambda: changed("convs.1.conv.modulation.bias"),
+    "no part of a standard": lambda: changed("convs.1.attention.weight", torch.ones(2)),
+    "has shape": lambda: changed("to_rgb1.bias", torch.ones(1, 4, 1, 1)),
+    "not finite": lambda: changed("to_rgb1.bias", torch.full((1, 3, 1, 1), math.nan)),
+    "blur filter": lambda: changed("convs.0.conv.blur.kernel", torch.ones(4, 4)),
+    "newer version": lambda: saved({"pir_format": pir.FORMAT + 1}),
+    "StyleGAN3": lambda: nvidia_torch_file(*tiny_networks(), {"synthesis.input.freqs": torch.ones(2)}),
+    "conditional": lambda: nvidia_torch_file(*tiny_networks(), {"mapping.embed.weight": torch.ones(2)}),
+    "skip branches": lambda: nvidia_torch_file(*tiny_networks(), without="skip"),
+    "asks to run": lambda: pickle.dumps(MakesAFolder()),
+    "never run": lambda: saved({"g_ema": MakesAFolder()}),
+    "bad.pt": lambda: pickled(Call("torch.storage._load_from_bytes", saved(MakesAFolder()))),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_CHECKPOINTS)
+def test_a_bad_checkpoint_is_refused_with_its_name_and_cause(folder, cause):
+    Path("bad.pt").write_bytes(BAD_CHECKPOINTS[cause]())
+    message = refusal(command, "sample --source bad.pt --out out")
+    assert "bad.pt" in message and cause in message
+    assert not Path("was-run").exists()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_damaged_checkpoints_load_or_end_in_one_line(tmp_path, kind):
+    data, rng, path, refused = file_of(kind, *tiny_networks()), random.Random(0), tmp_path / "damaged", 0
+    for trial in range(30):
+        damaged = bytearray(data[: rng.randrange(len(data))] if trial % 3 == 0 else data)
+        for _ in range(trial % 3 * 4):
+            damaged[rng.randrange(len(data) if trial % 2 else 3000)] = rng.randrange(256)
+        path.write_bytes(damaged)
+        try:
+            G, _ = pir.load_networks(path)
+            assert G(torch.ones(1, G.z_dim)).shape == (1, 3, 16, 16)
+        except pir.UserError as error:
+            assert str(error).startswith(str(path))
+            refused += 1
+    assert refused >= 10
+
+
+def test_a_url_is_downloaded_once_and_never_kept_broken(folder, monkeypatch):
+    data, requests = Path("source.pt").read_bytes(), []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response(404 if self.path == "/missing" else 200)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            self.wfile.write({"/whole": data, "/cut": data[:5000]}.get(self.path, b"<html>"))
+
+    monkeypatch.setenv("TORCH_HOME", "cache")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        for name in ("cut", "page", "missing"):
+            assert f"{url}/{name}" in refusal(command, f"sample --source {url}/{name} --out out")
+            assert not list(Path("cache/hub/checkpoints").iterdir())
+        monkeypatch.setitem(pir.PUBLISHED, "ffhq256", f"{url}/whole")
+        assert pir.load_networks("ffhq256")[0].size == pir.load_networks(f"{url}/whole")[0].size == 16
+        server.shutdown()
+    assert requests.count("/whole") == 1
+
+
+def test_a_failed_vgg_download_is_a_clear_error(folder):
+    environment = os.environ | {"HF_HUB_CACHE": "empty", "HF_HUB_OFFLINE": "1"}
+    result = subprocess.run([*SCRIPT, *QUICK.split()], env=environment, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert re.fullmatch(r"pir: could not get timm/vgg16\S+ from huggingface.co: .*\n", result.stderr)
+
+
+# ======================================================================================================================
+# Images
+# ======================================================================================================================
+
+
+def write_twins(messy, clean):
+    """The same pictures: as people save them, and as plain square PNGs of what a viewer shows."""
+    (messy / "deep/er").mkdir(parents=True)
+    clean.mkdir()
+    shown = [noise_picture(i, (16, 16)) for i in range(10)]
+
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turn clockwise to view
+    shown[0].rotate(90).save(messy / "turned.JPG", exif=exif)
+    shown[0] = Image.open(messy / "turned.JPG").rotate(-90)
+
+    cut_out = shown[1].convert("RGBA")
+    cut_out.paste((9, 9, 9, 0), (0, 0, 8, 16))
+    cut_out.save(messy / "deep/transparent.png")
+    shown[1].paste("white", (0, 0, 8, 16))
+
+    shown[2] = shown[2].quantize(16)
+    shown[2].save(messy / "deep/er/palette.GIF")
+    shown[3], shown[4] = shown[3].convert("L"), shown[4].convert("L")
+    shown[3].save(messy / "grey ü.bmp")
+    Image.fromarray(np.asarray(shown[4]).astype(np.uint16) * 257).save(messy / "16-bit.png")
+    shown[5].convert("CMYK").save(messy / "print.tiff")
+    ImageOps.expand(shown[6], (5, 0), "red").save(messy / "wide.webp", lossless=True)
+    shown[7].save(messy / "no-suffix", "PNG")
+    shown[8].save(messy / "really-a-png.jpg", "PNG")
+    shown[9].save(messy / "srgb.png", icc_profile=SRGB)
+
+    for name in (".DS_Store", "._turned.JPG", "notes.txt", "deep/Thumbs.db"):
+        (messy / name).write_bytes(b"\0\5\x16\7 not a picture")
+    (messy / ".thumbnails").mkdir()
+    shown[0].save(messy / ".thumbnails/small.png")
+    (messy / "deep/loop").symlink_to(messy.resolve())
+    for i, picture in enumerate(shown):
+        picture.convert("RGB").save(clean / f"{i}.png", icc_profile=None)
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def test_a_messy_folder_trains_to_the_weights_of_its_clean_twin(folder, capsys):
+    write_twins(Path("messy"), Path("clean"))
+    adapt("--target messy")
+    assert capsys.readouterr().out.startswith("10 images")
+    adapt("--target clean")
+    assert weights_of("runs/messy") == weights_of("runs/clean")
+
+
+def test_a_colour_profile_is_applied(tmp_path):
+    swapped = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    Image.new("RGB", (16, 16), (255, 0, 0)).save(tmp_path / "a.png", icc_profile=swapped)
+    assert pir.read_image(tmp_path / "a.png", 16)[:, 0, 0].tolist() == pytest.approx([0, 0, 255], abs=2)
+
+
+@pytest.mark.parametrize("name", ["cut.jpg", "empty.png", "IMG_1.HEIC", "heic-without-suffix", "float.tif"])
+def test_an_unreadable_picture_stops_the_run_and_is_named(folder, name):
+    path = Path("target", name)
+    if name == "cut.jpg":
+        noise_picture(0, (64, 64)).save(path)
+        path.write_bytes(path.read_bytes()[:1500])
+    elif name == "float.tif":
+        Image.new("F", (16, 16), 0.5).save(path)
+    else:
+        path.write_bytes(b"" if name == "empty.png" else b"\0\0\0\x18ftypheic" + bytes(100))
+    assert name in refusal(adapt)
+
+
+def test_limits_on_pixels_and_count(folder, monkeypatch):
+    monkeypatch.setattr(pir, "MAX_PIXELS", 500)
+    assert "24 x 24 is more than 500 pixels" in refusal(adapt)
+    monkeypatch.setattr(pir, "MAX_IMAGES", 2)
+    assert "more than 2 pictures" in refusal(adapt)
+
+
+@pytest.mark.parametrize(("count", "batch"), [(1, 6), (9, 1), (200, 3)])
+def test_any_number_of_images_and_any_batch(folder, capsys, count, batch):
+    Path("many").mkdir()
+    for i in range(count):
+        noise_picture(i).save(f"many/{i}.png")
+    adapt(f"--target {'many/0.png' if count == 1 else 'many'} --batch {batch} --path-length 2 --out out")
+    assert capsys.readouterr().out.startswith(f"{count} image")
+    assert torch.load("out/generator.pt", weights_only=True)["step"] == 2
+
+
+# ======================================================================================================================
+# Runs and commands
+# ======================================================================================================================
+
+
+def test_the_script_and_its_ops_work_alone_in_an_empty_folder(folder):
+    shutil.copy(pir.__file__, folder)
+    shutil.copytree(Path(stylegan2_ops.__file__).parent, "stylegan2_ops")
+    subprocess.run([sys.executable, "-E", "pir.py", *QUICK.split()], check=True)
+    assert set(contents("runs/target")) == {"state.pt", "generator.pt", "samples.png", "log.csv"}
+    assert Image.open("runs/target/samples.png").size == (10 * 16, 4 * 16)
+    header, *rows = Path("runs/target/log.csv").read_text().splitlines()
+    assert header.startswith("step,seconds,D,") and rows[-1].startswith("2,")
+    z = torch.ones(1, 12)
+    assert not torch.allclose(pir.load_networks("runs/target/generator.pt")[0](z), tiny_networks()[0](z))
+
+
+def test_a_result_is_a_source_and_a_source_needs_no_discriminator(folder, capsys):
+    Path("source.pt").write_bytes(file_of("module prefix", *tiny_networks()))
+    adapt("--out first")
+    assert "no discriminator" in capsys.readouterr().out
+    adapt("--source first/generator.pt --out second --lr-g 0 --shift 0")
+    assert "no discriminator" not in capsys.readouterr().out
+    first, second = (pir.load_networks(f"{out}/generator.pt")[0](torch.ones(1, 12)) for out in ("first", "second"))
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("flags", ["", "--recipe paper --f-steps 1"])
+def test_an_extended_run_equals_an_unbroken_one(folder, flags):
+    adapt(f"{flags} --out whole --steps 6")
+    adapt(f"{flags} --out parts --steps 3")
+    assert weights_of("parts") != weights_of("whole")
+    adapt(f"{flags} --out parts --steps 6")
+    assert weights_of("parts") == weights_of("whole")
+
+
+def test_the_seed_matters(folder):
+    adapt("--out a")
+    adapt("--out b --seed 1")
+    assert weights_of("a") != weights_of("b")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_continues_exactly(folder, stop):
+    process = subprocess.Popen([*SCRIPT, *QUICK.split(), "--steps", "9999", "--save-every", "0"])
+    try:
+        while not Path("runs/target/log.csv").exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.send_signal(stop)
+        assert process.wait(60) == (-stop if stop == signal.SIGKILL else 128 + stop)
+    finally:
+        process.kill()
+    steps = torch.load("runs/target/state.pt", weights_only=True)["step"] + 2
+    adapt(f"--steps {steps}")
+    adapt(f"--steps {steps} --out whole")
+    assert weights_of("runs/target") == weights_of("whole")
+
+
+def test_ctrl_c_saves_the_step_in_hand(folder, monkeypatch):
+    iterate = pir.Trainer.iterate
+    monkeypatch.setattr(pir.Trainer, "iterate", lambda *a: (signal.raise_signal(signal.SIGINT), iterate(*a)))
+    with pytest.raises(SystemExit):
+        adapt()
+    assert torch.load("runs/target/state.pt", weights_only=True)["step"] == 1
+
+
+def test_a_full_disk_leaves_the_last_save_whole(folder):
+    adapt()
+    before, limits = contents("runs/target"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before["state.pt"]) // 2, limits[1]))
+    try:
+        message = refusal(adapt, "--steps 3")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "state.pt could not be written" in message
+    assert contents("runs/target") == before and not list(Path("runs/target").glob(".partial*"))
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_state(folder, monkeypatch):
+    adapt()
+    before = contents("runs/target")
+    monkeypatch.setattr(pir, "L_G", lambda logits: logits.mean() * math.nan)
+    assert "no longer finite" in refusal(adapt, "--steps 4")
+    assert contents("runs/target") == before
+
+
+def test_running_out_of_memory_names_the_setting(folder, monkeypatch):
+    monkeypatch.setattr(pir, "L_G", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    assert "lower --batch" in refusal(adapt)
+
+
+def test_another_runs_folder_is_refused(folder):
+    adapt("--out out")
+    before = contents("out")
+    torch.save(pir.export_networks(*tiny_networks(seed=1)), "other.pt")
+    for flag, value in (("--source", "other.pt"), ("--target", "target/0.png"), ("--lambda1", "9"), ("--seed", "1")):
+        assert f"another {flag}" in refusal(adapt, f"--out out {flag} {value}")
+    assert "its own input" in refusal(adapt, "--out out --source out/generator.pt")
+    with pir.claimed(Path("out")):
+        assert "another run is using it" in refusal(adapt, "--out out")
+    assert contents("out") == before
+    Path("out/state.pt").unlink()
+    assert "choose a new --out" in refusal(adapt, "--out out")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--batch 0", "--batch must be"),
+        ("--lr-g nan", "--lr-g must be"),
+        ("--steps many", "--steps"),
+        ("--f-kernel 4", "--f-kernel must be"),
+        ("--recipe slow", "--recipe must be"),
+        ("--device cuda:99", "not available"),
+        ("--colour red", "--colour"),
+        ("--target nowhere", "nowhere"),
+        ("--out source.pt/run", "cannot write"),
+        ("--out target/run", "inside --target"),
+    ],
+)
+def test_mistakes_are_caught_before_anything_is_loaded(folder, monkeypatch, flags, cause):
+    monkeypatch.setattr(pir, "locate", lambda _: pytest.fail("the source was looked for"))
+    assert cause in refusal(adapt, flags)
+
+
+def test_sample(folder):
+    G, _ = tiny_networks()
+    command("sample --source source.pt --out few --count 2 --device cpu")
+    command("sample --source source.pt --out more --count 3 --device cpu")
+    assert sorted(contents("more")) == ["00000.png", "00001.png", "00002.png"]
+    few, more = (pir.read_images(pir.find_images(out), 16).int() for out in ("few", "more"))
+    assert (few - more[:2]).abs().max() <= 1
+    assert "would be overwritten" in refusal(command, "sample --source source.pt --out few --seed 1")
+
+    np.save("z.npy", z := np.random.default_rng(1).normal(size=(2, 12)))
+    command("sample --source source.pt --out given --latents z.npy --truncation 0.5 --device cpu")
+    expected = G.synthesise((G.styles(torch.tensor(z).float()) + G.mean_w()) / 2).clamp(-1, 1)
+    assert (pir.to_float(pir.read_images(pir.find_images("given"), 16)) - expected).abs().max() < 1 / 127
+    np.save("z.npy", z[:, :5])
+    assert "rows of 12" in refusal(command, "sample --source source.pt --out wrong --latents z.npy")
+
+    command("sample --source source.pt --beside source.pt --out film --count 3 --interpolate")
+    with Image.open("film/interpolation.gif") as film:
+        assert (film.size, film.n_frames) == ((32, 16), 60)
+
+
+def test_translate(folder):
+    adapt()
+    before = contents("target")
+    command("translate --source runs/target/generator.pt --out drawn target --device cpu")
+    F, size = pir.load_translator("runs/target/generator.pt")
+    photos, drawn = (pir.to_float(pir.read_images(pir.find_images(name), size)) for name in ("target", "drawn"))
+    assert F.target_style.any() and (drawn - F(photos)).abs().max() < 1 / 127
+    assert "overwritten" in refusal(command, "translate --source runs/target/generator.pt --out target target/0.png")
+    assert "both become" in refusal(command, "translate --source runs/target/generator.pt --out x target drawn")
+    assert "no translator" in refusal(command, "translate --source source.pt --out x target")
+    assert contents("target") == before

@@ -46,7 +46,7 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
 
 def lpips_vectors(lpips: pir.LPIPS, images: Tensor) -> Tensor:
     """One row for each uint8 image. LPIPS is the squared distance between rows."""
-    parts = (lpips.features(pir.shrink(pir.to_float(part))) for part in images.split(25))
+    parts = (lpips.features(pir.to_float(part)) for part in images.split(25))
     return torch.cat([torch.cat([layer.flatten(1) for layer in part], 1) for part in parts])
 
 
@@ -159,6 +159,7 @@ class Options(ScoringOptions):
 
 
 def main(options: Options) -> None:
+    pir.keep_freed_memory()
     G = pir.load_networks(options.source)[0].to(pir.choose_device(options.device))
     z, sources = pir.fixed_latents(G, options.samples), None
     if options.original:

@@ -84,6 +84,7 @@ def op_rows(device: torch.device) -> Iterator[list[str]]:
 
 
 def iteration_row(options: Options, source: str, work: str, precision: str) -> list[str]:
+    pir.keep_freed_memory()
     G, D = networks(source)
     images = torch.randint(256, (10, 3, G.size, G.size), dtype=torch.uint8)
     settings = pir.recipe(source=source, target="", device=options.device, precision=precision, **WORK[work])

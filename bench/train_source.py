@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as fn
 from tqdm import tqdm
 
 import pir
@@ -15,7 +16,7 @@ from pir import setting
 
 MAPPING = [128] * 3
 G_CHANNELS, D_CHANNELS = [256, 256, 192, 96, 48], [256, 256, 128, 64, 32]  # from 4 to 64 px
-LAZY = 16  # iterations between the two penalties
+LAZY = 16  # iterations between R1 penalties
 
 
 @dataclass(kw_only=True)
@@ -24,10 +25,12 @@ class Options(pir.Options):
 
     source: str = setting(MISSING, "a folder of pictures")
     out: str = setting("runs/source", "the folder for source.pt, samples.png and training.pt")
-    steps: int = setting(40_000, "iterations", low=1)
+    steps: int = setting(40_000, "iterations, the autoencoder's included", low=1)
+    autoencoder: int = setting(0, "how many of them train G as an autoencoder's decoder: a head start for a CPU")
     batch: int = setting(64, "images in each step", low=2, high=1024)
     lr: float = setting(0.0025, "both networks' learning rate", high=1)
     r1: float = setting(0.1, "gamma of the R1 penalty")
+    half_life: float = setting(300.0, "of the averaged generator, in iterations", low=1)
 
 
 def augment(x: Tensor) -> Tensor:
@@ -48,39 +51,65 @@ def augment(x: Tensor) -> Tensor:
 
 
 class SourceTrainer(nn.Module):
-    mean_length: Tensor
-
     def __init__(self, images: Tensor, options: Options) -> None:
         super().__init__()
         torch.manual_seed(0)
         self.images, self.options = images, options
         self.G, self.D = pir.Generator(MAPPING, G_CHANNELS), pir.Discriminator(D_CHANNELS)
         self.G_ema = copy.deepcopy(self.G).eval()
-        self.register_buffer("mean_length", torch.zeros(()))
+        self.encoder = pir.Discriminator(D_CHANNELS, group=1)
+        self.encoder.out = pir.Linear(D_CHANNELS[0], self.G.z_dim)
+        self.lpips = pir.LPIPS()
+        self.patches = pir.VGGPatches(self.lpips)
         self.requires_grad_(False).to(images.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.G.precision = self.D.precision = pir.choose_precision("auto", images.device)
-        self.optimisers = [pir.adam(net.parameters(), options.lr, (0.0, 0.99)) for net in (self.G, self.D)]
+        self.G.precision = self.D.precision = self.encoder.precision = pir.choose_precision("auto", images.device)
+        self.lpips.vgg.to(self.G.precision)
+        self.optimisers = {
+            "G": pir.adam(self.G.parameters(), options.lr, (0.0, 0.99)),
+            "D": pir.adam([*self.D.parameters(), *self.patches.parameters()], options.lr, (0.0, 0.99)),
+            "autoencoder": pir.adam([*self.G.parameters(), *self.encoder.parameters()], 4 * options.lr, (0.9, 0.99)),
+        }
 
-    def iterate(self, penalties: bool) -> None:
-        G, D, batch, (for_G, for_D) = self.G, self.D, self.options.batch, self.optimisers
-        real = pir.real_batch(self.images, batch)
-        with pir.updating(for_G):
-            fake = G.synthesise(pir.free_styles(G, batch, mixing=0.5))
-            with pir.updating(for_D):
-                pir.L_D(*D(augment(torch.cat([real, fake.detach()])), sets=2).chunk(2)).backward()
-            pir.L_G(D(augment(fake))).backward()
-        if penalties:
-            with pir.updating(for_D):
+    def plan(self, step: int) -> str:
+        return "autoencoder" if step < self.options.autoencoder else "GAN" if step % LAZY else "GAN and R1"
+
+    def iterate(self, plan: str) -> None:
+        real = pir.real_batch(self.images, self.options.batch)
+        if plan == "autoencoder":
+            self.step_autoencoder(real)
+        else:
+            self.step_GAN(real, plan == "GAN and R1")
+        pir.update_average(self.G_ema, self.G, 0.5 ** (1 / self.options.half_life))
+
+    def step_autoencoder(self, real: Tensor) -> None:
+        """The codes are standardised and noised, so that random latents decode to pictures too."""
+        with pir.updating(self.optimisers["autoencoder"]):
+            code = fn.batch_norm(self.encoder(real), None, None, training=True)
+            rebuilt = self.G(0.8 * code + 0.6 * torch.randn_like(code))
+            perceptual = self.lpips(self.lpips.features(rebuilt), self.lpips.features(real))
+            (perceptual + fn.l1_loss(rebuilt, real)).backward()
+
+    def step_GAN(self, real: Tensor, r1: bool) -> None:
+        G, D = self.G, self.D
+
+        def logits(batch: pir.Batch) -> list[Tensor]:
+            return [D(augment(batch.images)), self.patches(D, batch)]
+
+        with pir.updating(self.optimisers["G"]):
+            z = torch.randn(len(real), G.z_dim, device=real.device)
+            reals, fakes = (pir.Batch(x, self.lpips.features(x)) for x in (real, G(z)))
+            with pir.updating(self.optimisers["D"]):
+                torch.autograd.backward(list(map(pir.L_D, logits(reals), logits(fakes.detach()))))
+            torch.autograd.backward(list(map(pir.L_G, logits(fakes))))
+        if r1:
+            with pir.updating(self.optimisers["D"]):
                 (self.options.r1 / 2 * LAZY * pir.R1(D, augment(real))).backward()
-            with pir.updating(for_G):
-                (LAZY * pir.path_length(G, pir.free_styles(G, batch // 2), self.mean_length)).backward()
-        pir.update_average(self.G_ema, G, 0.5 ** (batch / 20_000))
 
     def save(self, out: Path, step: int) -> None:
         if not pir.all_finite(self.parameters()):
             raise pir.UserError(f"training is no longer finite at step {step}; try a lower --lr")
         with pir.replacing(out / "training.pt") as path:
-            optimisers = [optimiser.state_dict()["state"] for optimiser in self.optimisers]
+            optimisers = [optimiser.state_dict()["state"] for optimiser in self.optimisers.values()]
             data = pir.digest([self.images.cpu()])
             torch.save({"step": step, "data": data, "weights": self.state_dict(), "optimisers": optimisers}, path)
         with pir.replacing(out / "source.pt") as path:
@@ -95,12 +124,13 @@ class SourceTrainer(nn.Module):
             if state["data"] != pir.digest([self.images.cpu()]):
                 raise pir.UserError("this run had other pictures; choose a new --out")
             self.load_state_dict(state["weights"])
-            for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
+            for optimiser, saved in zip(self.optimisers.values(), state["optimisers"], strict=True):
                 optimiser.load_state_dict(optimiser.state_dict() | {"state": saved})
             return state["step"]
 
 
 def main(options: Options) -> None:
+    pir.keep_freed_memory()
     device, out = pir.choose_device(options.device), Path(options.out)
     if out.resolve().is_relative_to(Path(options.source).resolve()):
         raise pir.UserError("--out must be outside --source")
@@ -109,13 +139,13 @@ def main(options: Options) -> None:
     with pir.claimed(out):
         trainer = SourceTrainer(load_folder(options.source, 64).to(device), options)
         step = trainer.restore(out / "training.pt") if (out / "training.pt").exists() else 0
-        stepper = pir.Stepper(lambda step: step % LAZY == 0, trainer.iterate, 0, device)
+        stepper = pir.Stepper(trainer.plan, trainer.iterate, 0, device)
         with pir.deferred_signals() as stop, tqdm(initial=step, total=options.steps, mininterval=5) as bar:
             while step < options.steps and not stop:
                 stepper(step)
                 step += 1
                 bar.update()
-                if step % 2000 == 0:
+                if step % 500 == 0:
                     trainer.save(out, step)
             trainer.save(out, step)
 

@@ -1,0 +1,272 @@
+"""Train, score and time every method on one target, and write its tables and picture grids.
+
+Each method's result is a file of its own, so the same command continues after a stop.
+"""
+
+import json
+import re
+import statistics
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import MISSING, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+import pir
+from bench import ablations, baselines, metrics, speed
+from pir import setting
+
+Scores = dict[str, float]
+
+
+@dataclass
+class Method:
+    table: str
+    trainer: type[pir.Trainer] = pir.Trainer
+    settings: dict[str, Any] = field(default_factory=dict)
+    stops: tuple[int, ...] = (pir.Settings.steps,)  # where it is scored
+    seeds: int = 1
+    shots: int | None = None
+    source_D: bool = True
+
+
+SEARCH = (100, 200, 400, 800, 1200, 1600, 2400)
+METHODS = {
+    "PIR, default": Method(
+        "methods", stops=(pir.Settings.steps // 4, pir.Settings.steps // 2, pir.Settings.steps), seeds=3
+    ),
+    "PIR, paper recipe": Method(
+        "methods", settings=pir.RECIPES["paper"], stops=(250, 500, 1000, 1500, 2000, 3000, 5000)
+    ),
+    "Fine-tuning": Method("methods", settings=baselines.IMAGE_LEVEL_ONLY, stops=SEARCH, seeds=3),
+    "FreezeD": Method("methods", baselines.FreezeD, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
+    "MineGAN": Method("methods", baselines.MineGAN, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
+    "CDC": Method("methods", baselines.CDC, baselines.WITH_PATCHES, SEARCH, seeds=3),
+    "RSSA": Method("methods", baselines.RSSA, baselines.WITH_PATCHES, SEARCH, seeds=3),
+    "No reconstruction": Method("recipe", settings={"lambda1": 0.0}),
+    "No shift": Method("recipe", settings={"shift": 0.0}),
+    "Nothing frozen": Method("recipe", settings={"freeze": 0}),
+    "Patches from D": Method("recipe", settings={"patches": "d"}),
+    "Anchors": Method("recipe", settings={"anchors": True}),
+    "No warm-up of F": Method("recipe", settings={"f_warmup": 0}),
+    "Source without D": Method("recipe", source_D=False),
+    "In float32": Method("recipe", settings={"precision": "float32"}),
+    "CDC's loss for L_rec": Method("recipe", baselines.CDC, {"rec_every": 10**9, "f_warmup": 0}),
+    "l1 on images": Method("ablations", ablations.L1Images),
+    "l1 on codes": Method("ablations", ablations.L1Codes),
+    "Adversarial": Method("ablations", ablations.Adversarial),
+    "Source only": Method("ablations", ablations.SourceOnly),
+    "Target only": Method("ablations", ablations.TargetOnly),
+    "5 shots": Method("ablations", shots=5),
+    "1 shot": Method("ablations", shots=1),
+}
+
+
+@dataclass(kw_only=True)
+class Options(metrics.ScoringOptions):
+    """Compare PIR with its rivals and its ablations on one target."""
+
+    target: str = setting(MISSING, "the training pictures")
+    out: str = setting(MISSING, "the folder for the results")
+    only: str = setting("", "a regular expression for the jobs to run, which are named like cdc-seed0")
+    parts: str = setting("train,time,report", "what to do")
+    max_steps: int = setting(5000, "stop every method here at the latest", low=1)
+    together: int = setting(1, "runs to train side by side, which fills a GPU at 64 px", low=1, high=16)
+
+
+def slug(name: str) -> str:
+    return re.sub(r"\W+", "-", name.lower())
+
+
+def write_json(path: Path, content: Any) -> None:
+    with pir.replacing(path) as partial:
+        partial.write_text(json.dumps(content))
+
+
+class Job:
+    """One method with one seed. On a GPU it has a stream and a random state of its own, so that jobs overlap."""
+
+    def __init__(self, study: "Study", name: str, seed: int) -> None:
+        method, options = METHODS[name], study.options
+        self.name, self.path = name, study.out / f"{slug(name)}-seed{seed}.json"
+        self.stops = sorted({min(stop, options.max_steps) for stop in method.stops})
+        settings = pir.recipe(source=options.source, target="", device=options.device, seed=seed, **method.settings)
+        self.trainer = method.trainer(
+            study.G, study.D if method.source_D else None, study.shots[: method.shots], settings
+        )
+        self.preparation = speed.seconds(self.trainer.prepare, study.device)
+        self.stepper = pir.Stepper(self.trainer.plan, self.trainer.iterate, seed, study.device)
+        self.random = torch.cuda.default_generators[study.device.index].clone_state() if self.stepper.stream else None
+        self.rows: list[Scores] = []
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        if self.random is None:
+            yield
+            return
+        torch.cuda.default_generators[self.trainer.device.index].graphsafe_set_state(self.random)
+        with torch.cuda.stream(self.stepper.stream):
+            yield
+
+
+class Study:
+    def __init__(self, options: Options) -> None:
+        self.options, self.out, self.device = options, Path(options.out), pir.choose_device(options.device)
+        self.G, self.D = pir.load_networks(options.source)
+        self.shots = metrics.load_folder(options.target, self.G.size)
+        self.z = pir.fixed_latents(self.G, options.samples).to(self.device)
+        identity = [pir.digest(self.G.parameters()), pir.digest([self.shots]), options.samples, options.inception]
+        self.out.mkdir(parents=True, exist_ok=True)
+        if not any(self.out.iterdir()):
+            write_json(self.out / "study.json", identity)
+        if self.read("study") != identity:
+            raise pir.UserError(f"{self.out} holds something other than this study; choose a new --out")
+
+    def read(self, name: str) -> Any:
+        path = self.out / f"{name}.json"
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def train(self) -> None:
+        scorer = self.options.scorer(self.G.size)
+        source = pir.load_networks(self.options.source)[0].to(self.device)
+        sources = metrics.draw(source, self.z[:200], source.size)
+
+        def score(generate: Any, picture: str, shots: Tensor = self.shots) -> Scores:
+            samples = metrics.draw(generate, self.z, source.size)
+            pir.grid([pir.shrink(pir.to_float(samples[:12]), 128)]).save(self.out / f"{picture}.png")
+            return scorer(samples, shots, sources)
+
+        if not self.read("source"):
+            real = metrics.load_folder(self.options.real, source.size)
+            write_json(
+                self.out / "real.json",
+                {"intra": metrics.intra_lpips(scorer.lpips, real.to(self.device), self.shots.to(self.device))[0]},
+            )
+            write_json(self.out / "source.json", score(source, "source"))
+        wanted = [(name, seed, f"{slug(name)}-seed{seed}") for name, m in METHODS.items() for seed in range(m.seeds)]
+        waiting = [
+            (name, seed) for name, seed, job in wanted if re.search(self.options.only, job) and not self.read(job)
+        ]
+        for first in range(0, len(waiting), self.options.together):
+            jobs = [Job(self, *job) for job in waiting[first : first + self.options.together]]
+            for step in range(1, max(job.stops[-1] for job in jobs) + 1):
+                for job in (job for job in jobs if step <= job.stops[-1]):
+                    with job.turn():
+                        job.stepper(step - 1)
+                for job in (job for job in jobs if step in job.stops):
+                    torch.get_device_module(self.device).synchronize()
+                    trainer = job.trainer
+                    job.rows.append({"steps": step} | score(trainer.G_ema, f"{job.path.stem}-{step}", trainer.images))
+                    print(job.path.stem, {key: round(value, 3) for key, value in job.rows[-1].items()}, flush=True)
+                    if step == job.stops[-1]:
+                        if job.path.stem == "pir-default-seed0":
+                            pir.preview(trainer)  # sets the translator's style
+                            translate = torch.nn.Sequential(
+                                source, torch.nn.AdaptiveAvgPool2d(min(source.size, 256)), trainer.F
+                            )
+                            write_json(self.out / "translator.json", score(translate, "translator"))
+                        write_json(job.path, job.rows)
+
+    def time(self) -> None:
+        """Each method alone: the seconds of its preparation and of one iteration."""
+        for name in METHODS:
+            if self.read(f"{slug(name)}-seed0") and not self.read(f"{slug(name)}-time"):
+                job, count = Job(self, name, 0), 48 if self.device.type == "cuda" else speed.CYCLE
+                steps = iter(range(baselines.MineGAN.mining_steps, 10**6))
+                iterate = partial(lambda job, steps: job.stepper(next(steps)), job, steps)
+                speed.seconds(iterate, self.device, 2 * count if self.device.type == "cuda" else 4)
+                write_json(
+                    self.out / f"{slug(name)}-time.json", [job.preparation, speed.seconds(iterate, self.device, count)]
+                )
+
+    def curve(self, name: str) -> list[list[Scores]]:
+        """For each stop, the scores of each seed, with the seconds taken."""
+        runs = [run for seed in range(METHODS[name].seeds) if (run := self.read(f"{slug(name)}-seed{seed}"))]
+        preparation, each = self.read(f"{slug(name)}-time") or (0, 0)
+        return [
+            [row | {"seconds": preparation + each * row["steps"]} for row in stop] for stop in zip(*runs, strict=False)
+        ]
+
+    def report(self) -> None:
+        default, lines = self.curve("PIR, default"), []
+        if not default:
+            raise pir.UserError("the report needs the default recipe's results")
+        budget = mean(default[-1], "seconds")
+        for table in ("methods", "recipe", "ablations"):
+            rows = [("Source", "source", [self.read("source")])]
+            for name in ["PIR, default", *(n for n, m in METHODS.items() if m.table == table and n != "PIR, default")]:
+                curve = self.curve(name)
+                for label, stop in chosen(name, curve, budget) if curve else ():
+                    rows.append((name + label, f"{slug(name)}-seed0-{stop[0]['steps']}", stop))
+            if table == "ablations":
+                rows.append(("The translator's output", "translator", [self.read("translator")]))
+            lines += [
+                "",
+                "| Method | Seeds | Steps | Seconds | FID | Intra-LPIPS | Balance | Pairing | In-domain |",
+                "|---" * 9 + "|",
+            ]
+            lines += [f"| {label} | {len(stop)} | {' | '.join(cells(stop))} |" for label, _, stop in rows]
+            labelled([(label, self.out / f"{picture}.png") for label, picture, _ in rows]).save(
+                self.out / f"table-{table}.png"
+            )
+        text = "\n".join([f"The real target set's intra-LPIPS is {self.read('real')['intra']:.3f}.", *lines, ""])
+        (self.out / "tables.md").write_text(text)
+        print(text)
+
+
+def mean(stop: list[Scores], key: str) -> float:
+    return statistics.mean(row[key] for row in stop)
+
+
+def chosen(name: str, curve: list[list[Scores]], budget: float) -> list[tuple[str, list[Scores]]]:
+    """The default is taken as it ends. A rival gets its best stop, and its best within the default's time that pairs."""
+    if name == "PIR, default" or len(curve) == 1:
+        return [("", curve[-1])]
+    best = partial(min, key=partial(mean, key="fid"))
+    paired = [stop for stop in curve if mean(stop, "pairing") >= 0.9 and mean(stop, "seconds") <= budget]
+    if not paired or best(paired) is best(curve):
+        return [("", best(curve))]
+    return [("", best(curve)), (", paired and in time", best(paired))]
+
+
+def cells(stop: list[Scores]) -> Iterator[str]:
+    """Means over the seeds, with the standard deviation where it matters."""
+    for key, digits in dict(steps=0, seconds=0, fid=1, intra=3, balance=2, pairing=2, in_domain=2).items():
+        values = [row[key] for row in stop if key in row]
+        spread = len(values) > 1 and key in ("fid", "intra", "pairing", "in_domain")
+        yield (
+            f"{statistics.mean(values):.{digits}f}" * 1
+            + (f" ± {statistics.stdev(values):.{digits}f}" if spread else "")
+            if values
+            else ""
+        )
+
+
+def labelled(rows: list[tuple[str, Path]]) -> Image.Image:
+    pictures = [Image.open(path).convert("RGB") for _, path in rows]
+    width, height = pictures[0].size
+    sheet = Image.new("RGB", (200 + width, height * len(rows)), "white")
+    for i, ((label, _), picture) in enumerate(zip(rows, pictures, strict=True)):
+        sheet.paste(picture, (200, i * height))
+        ImageDraw.Draw(sheet).text((4, (i + 0.5) * height), label, "black", anchor="lm", font_size=12)
+    return sheet
+
+
+def main(options: Options) -> None:
+    pir.keep_freed_memory()
+    if unknown := set(options.parts.split(",")) - {"train", "time", "report"}:
+        raise pir.UserError(f"--parts has no {unknown.pop()}")
+    study = Study(options)
+    for part in options.parts.split(","):
+        getattr(study, part)()
+
+
+if __name__ == "__main__":
+    with pir.one_line_errors():
+        main(Options(**pir.parse(Options, sys.argv[1:])))
