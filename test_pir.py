@@ -18,9 +18,12 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 import zlib
+from functools import partial
 from pathlib import Path
 
+import lpips
 import numpy as np
 import pytest
 import torch
@@ -261,6 +264,184 @@ def contents(out):
 
 
 # ======================================================================================================================
+# The method
+# ======================================================================================================================
+
+
+def trainer_for(recipe="fast", **changes):
+    small = dict(device="cpu", precision="float32", batch=2, f_width=4, f_warmup=1, inversion=1)
+    images = torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    return pir.Trainer(*tiny_networks(), images, pir.recipe(recipe, source="", target="", **small | changes))
+
+
+@pytest.fixture(scope="module")
+def official_lpips():
+    """The lpips package's own forward pass, on the same VGG16 weights."""
+    with warnings.catch_warnings(action="ignore"):
+        model = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
+    trunk = pir.pretrained(**pir.VGG16, prefix="features.")
+    model.net.load_state_dict({key: trunk[key.split(".", 1)[1]] for key in model.net.state_dict()})
+    return model.requires_grad_(False)
+
+
+def test_reconstruction_losses_and_gradients_equal_the_equations(official_lpips):
+    trainer = trainer_for("paper")
+    F, LPIPS = trainer.F.requires_grad_(), official_lpips
+    x_S, x_T = torch.rand(2, 3, 3, 32, 32).mul(2).sub(1)
+    x_T.requires_grad_()
+    eq_1_2 = eq_5_8 = swapped = 0
+    for s, t in zip(x_S[:, None], x_T[:, None], strict=True):
+        eq_1_2 += (LPIPS(F(t, s), s) + LPIPS(F(s, t), t)).sum() / 3
+        eq_5_8 += (LPIPS(F(t, s), s) + LPIPS(F(s, t), t) + LPIPS(F(s, s), s) + LPIPS(F(t, t), t)).sum() / 3
+        swapped += (LPIPS(F(s, t), s) + LPIPS(F(t, s), t)).sum() / 3
+
+    def gradients(loss):
+        of_image, *of_F = torch.autograd.grad(loss, [x_T, *F.parameters()], retain_graph=True)
+        return of_image, torch.cat([g.flatten() for g in of_F])
+
+    S, T = (pir.encode(F, trainer.seen(x)) for x in (x_S, x_T))
+    for function, equation in ((pir.L_rec, eq_1_2), (pir.L_rec_prime, eq_5_8)):
+        loss = function(F, trainer.lpips, S, T)
+        assert_near(loss, equation, 1e-5)
+        for ours, literal in zip(gradients(loss), gradients(equation), strict=True):
+            assert_near(ours, literal, 1e-2)  # a few ReLUs fall on the other side
+    with pytest.raises(AssertionError):
+        assert_near(gradients(swapped)[0], gradients(eq_1_2)[0], 0.1)
+
+
+def test_the_translator_takes_content_first_and_style_second():
+    F, (a, b) = pir.Translator(4, 3), torch.rand(2, 1, 3, 32, 32)
+    assert torch.equal(F(a, b), F.Dec(F.E_C(a), F.E_S(b)))
+    assert not torch.allclose(F(a, b), F(a, -b)) and F.E_C(a).shape == (1, 16, 8, 8)
+    assert sum(p.numel() for p in pir.Translator(64, 5).parameters()) == pytest.approx(9.8e6, rel=0.01)
+
+
+def test_adversarial_losses_equal_the_logistic_loss():
+    real, fake = torch.randn(2, 4, 9)
+    assert_near(pir.L_G(fake), -fake.sigmoid().log().mean(), 1e-6)
+    assert_near(pir.L_D(real, fake), -real.sigmoid().log().mean() - (1 - fake.sigmoid()).log().mean(), 1e-6)
+
+
+@pytest.mark.parametrize("k", [3, 5])
+def test_the_up_convolution_equals_upsampling_then_convolving(k):
+    up, x = pir.UpConv(3, 2, k, bias=False), torch.randn(2, 3, 5, 6)
+    assert_near(up(x), fn.conv2d(fn.pad(fn.interpolate(x, scale_factor=2), [k // 2] * 4, "replicate"), up.weight), 1e-6)
+
+
+def test_r1_is_the_squared_gradient_of_each_images_mean_logit():
+    matrix = torch.randn(12, 5, requires_grad=True)
+    penalty = pir.R1(lambda x: x.flatten(1) @ matrix, torch.randn(4, 3, 2, 2))
+    assert_near(penalty, matrix.mean(1).square().sum(), 1e-6)
+    assert_near(torch.autograd.grad(penalty, matrix)[0], 2 * matrix.mean(1, keepdim=True).expand(12, 5) / 5, 1e-6)
+
+
+def test_path_length_equals_its_definition():
+    G, _ = tiny_networks()
+    styles, mean_length = G.styles(torch.randn(2, 12)), torch.tensor(0.1)
+    torch.manual_seed(0)
+    penalty = pir.path_length(G, styles, mean_length)
+    torch.manual_seed(0)
+    y = torch.randn_like(G.synthesise(styles)) / 16
+    products = (torch.autograd.functional.vjp(G.synthesise, styles[[i]], y[[i]])[1] for i in range(2))
+    lengths = torch.stack([(Jy.square().sum() / G.n_styles).sqrt() for Jy in products])
+    assert_near(mean_length, 0.099 + 0.01 * lengths.mean(), 1e-5)
+    assert_near(penalty, (lengths - mean_length).square().mean(), 1e-4)
+
+
+def changes(trainer, action):
+    before = copy.deepcopy(trainer.state_dict())
+    action()
+    return {key for key, x in trainer.state_dict().items() if not torch.equal(x, before[key])}
+
+
+def networks_in(keys):
+    return {key.partition(".")[0] for key in keys}
+
+
+@pytest.mark.parametrize("recipe", pir.RECIPES)
+def test_each_step_changes_its_own_network_alone(recipe):
+    trainer, plan = trainer_for(recipe), pir.Plan(True, True, r1=False, path_length=False, reconstruct=True)
+    for action, expected in (
+        (lambda: trainer.step_D(plan, trainer.fakes(plan)[1].detach()), {"D", "patches"}),
+        (lambda: trainer.step_G(plan, trainer.fakes(plan)[1], trainer.pair()), {"G_T", "G_ema"}),
+        (lambda: trainer.step_F(*(batch.detach() for batch in trainer.pair())), {"F"}),
+    ):
+        assert networks_in(changes(trainer, action)) == expected
+        assert all(p.grad is None for p in trainer.parameters())
+    whole_run = changes(trainer, lambda: [trainer.prepare(), *(trainer.iterate(trainer.plan(i)) for i in range(4))])
+    assert {"G_T", "D", "F"} <= networks_in(whole_run) and not {"G_S", "lpips"} & networks_in(whole_run)
+
+
+@pytest.mark.parametrize(("term", "network"), [("r1", "D"), ("path_length", "G_T"), ("lambda1", "G_T")])
+def test_each_term_alone_moves_its_network(monkeypatch, term, network):
+    monkeypatch.setattr(pir, "L_D", lambda real, fake: 0 * fake.sum())
+    monkeypatch.setattr(pir, "L_G", lambda fake: 0 * fake.sum())
+    for weight in (0, 1):
+        trainer = trainer_for("paper", f_steps=1, **{"r1": 0, "path_length": 0, "lambda1": 0, term: weight})
+        moved = networks_in(changes(trainer, partial(trainer.iterate, trainer.plan(0))))
+        assert moved & {"D", "G_T"} == ({network} if weight else set())
+
+
+@pytest.mark.parametrize("recipe", pir.RECIPES)
+def test_a_pair_shares_its_latents_and_its_shift(recipe):
+    trainer, pairs = trainer_for(recipe, shift=1, inversion=3, lr_g=0), []
+    trainer.prepare()
+    trainer.eval()  # the stored noise maps, so that equal latents give equal images
+    trainer.step_F = lambda *pair: pairs.append(pair)
+    trainer.iterate(trainer.plan(3))
+    assert trainer.shift.norm() > 0.1 and len(pairs) == trainer.settings.f_steps
+    for source, target in pairs:
+        assert_near(target.images, source.images, 1e-4)
+    assert len({pir.digest([source.images]) for source, _ in pairs}) == len(pairs)
+
+
+def test_the_papers_schedule_and_anchors():
+    trainer = trainer_for("paper", batch=8)
+    plans = [trainer.plan(step) for step in range(16)]
+    assert [sum(column) for column in zip(*plans, strict=True)] == [4, 12, 1, 4, 16]
+    anchored, free = (torch.cdist(trainer.fakes(plan)[0], trainer.anchors).amin(1) for plan in plans[:2])
+    assert 0 < anchored.min() < anchored.max() < 1 < free.min()
+
+
+def test_inversion_comes_nearer_than_the_mean():
+    trainer = trainer_for()
+    G, LPIPS = trainer.G_S.eval(), trainer.lpips
+    images = G(pir.fixed_latents(G, 6, seed=1)).clamp(-1, 1)
+    found, mean = (pir.invert(G, LPIPS, pir.to_bytes(images), n)[:, None].expand(-1, 6, -1) for n in (20, 0))
+    near, far = (LPIPS(LPIPS.features(G.synthesise(w)), LPIPS.features(images)) for w in (found, mean))
+    assert near < far / 2
+
+
+def test_freezing_spares_the_mapping_the_styles_and_the_coarse_layers():
+    trainer = trainer_for(freeze=8)
+    moved = {key for key in changes(trainer, lambda: trainer.iterate(trainer.plan(3))) if key.startswith("G_T")}
+    assert {"G_T.convs.3.weight", "G_T.convs.4.weight", "G_T.to_rgbs.0.weight"} <= moved
+    assert not any(re.search(r"mapping|affine|const|convs\.[012]", key) for key in moved)
+
+
+def test_above_256_px_the_translator_and_lpips_work_at_256():
+    trainer = trainer_for()
+    encoded = pir.encode(trainer.F, trainer.seen(torch.rand(1, 3, 512, 512)))
+    assert encoded.features[0].shape[1:3] == (256, 256) and encoded.content.shape[2:] == (64, 64)
+
+
+@needs_gpu
+@pytest.mark.parametrize("recipe", pir.RECIPES)
+def test_cuda_graphs_train_as_plain_calls_do(recipe):
+    moves = []
+    for graphs in (False, True):
+        trainer = trainer_for(recipe, device="cuda", lr_g=1e-5, lr_d=1e-5, f_steps=1, lambda1=0)
+        start = trainer.G_T.convs[-1].weight.detach().clone()
+        stepper = pir.Stepper(trainer.plan, trainer.iterate, 0, trainer.device)
+        stepper.stream = stepper.stream if graphs else None
+        for step in range(48):
+            stepper(step)
+        assert bool(stepper.graphs) == graphs
+        moves.append(trainer.G_T.convs[-1].weight - start)
+    assert_near(*moves, 0.05)
+
+
+# ======================================================================================================================
 # Checkpoints
 # ======================================================================================================================
 
@@ -286,7 +467,7 @@ def test_a_full_size_network_computes_what_rosinalitys_code_does():
     with torch.no_grad():
         x = G(pir.fixed_latents(G, 2))
         pixels = [x[0, 0, 0, 0], x[0, 1, 100, 37], x[1, 2, 255, 128], x[1, 0, 64, 200]]
-        assert pixels == pytest.approx([-0.02704, -0.01827, -0.13654, -0.42548], abs=1e-4)
+        assert torch.stack(pixels).tolist() == pytest.approx([-0.02704, -0.01827, -0.13654, -0.42548], abs=1e-4)
         assert D(x).flatten().tolist() == pytest.approx([-0.62523, -0.63346], abs=1e-4)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass
@@ -64,7 +65,7 @@ def intra_lpips(lpips: pir.LPIPS, samples: Tensor, shots: Tensor) -> tuple[float
         if (n := len(members)) > 1:
             vectors = lpips_vectors(lpips, members)
             means.append(float(squared_distances(vectors, vectors).triu(1).sum()) / math.comb(n, 2))
-    return float(torch.tensor(means).mean()), float(torch.tensor(means).std(correction=0))
+    return (statistics.mean(means), statistics.pstdev(means)) if means else (math.nan, math.nan)
 
 
 def pairing(lpips: pir.LPIPS, adapted: Tensor, source: Tensor) -> float:

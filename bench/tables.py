@@ -3,6 +3,7 @@
 Each method's result is a file of its own, so the same command continues after a stop.
 """
 
+import itertools
 import json
 import re
 import statistics
@@ -178,12 +179,11 @@ class Study:
         for name in METHODS:
             if self.read(f"{slug(name)}-seed0") and not self.read(f"{slug(name)}-time"):
                 job, count = Job(self, name, 0), 48 if self.device.type == "cuda" else speed.CYCLE
-                steps = iter(range(baselines.MineGAN.mining_steps, 10**6))
-                iterate = partial(lambda job, steps: job.stepper(next(steps)), job, steps)
-                speed.seconds(iterate, self.device, 2 * count if self.device.type == "cuda" else 4)
-                write_json(
-                    self.out / f"{slug(name)}-time.json", [job.preparation, speed.seconds(iterate, self.device, count)]
-                )
+                steps = itertools.count(baselines.MineGAN.mining_steps)
+                iterate = partial(next, map(job.stepper, steps))
+                speed.seconds(iterate, self.device, 2 * count if self.device.type == "cuda" else 4)  # to warm up
+                each = speed.seconds(iterate, self.device, count)
+                write_json(self.out / f"{slug(name)}-time.json", [job.preparation, each])
 
     def curve(self, name: str) -> list[list[Scores]]:
         """For each stop, the scores of each seed, with the seconds taken."""
@@ -225,7 +225,7 @@ def mean(stop: list[Scores], key: str) -> float:
 
 
 def chosen(name: str, curve: list[list[Scores]], budget: float) -> list[tuple[str, list[Scores]]]:
-    """The default is taken as it ends. A rival gets its best stop, and its best within the default's time that pairs."""
+    """The default as it ends. A rival at its best, and at its best that pairs within the default's time."""
     if name == "PIR, default" or len(curve) == 1:
         return [("", curve[-1])]
     best = partial(min, key=partial(mean, key="fid"))
@@ -239,13 +239,10 @@ def cells(stop: list[Scores]) -> Iterator[str]:
     """Means over the seeds, with the standard deviation where it matters."""
     for key, digits in dict(steps=0, seconds=0, fid=1, intra=3, balance=2, pairing=2, in_domain=2).items():
         values = [row[key] for row in stop if key in row]
-        spread = len(values) > 1 and key in ("fid", "intra", "pairing", "in_domain")
-        yield (
-            f"{statistics.mean(values):.{digits}f}" * 1
-            + (f" ± {statistics.stdev(values):.{digits}f}" if spread else "")
-            if values
-            else ""
-        )
+        text = f"{statistics.mean(values):.{digits}f}" if values else ""
+        if len(values) > 1 and key in ("fid", "intra", "pairing", "in_domain"):
+            text += f" ± {statistics.stdev(values):.{digits}f}"
+        yield text
 
 
 def labelled(rows: list[tuple[str, Path]]) -> Image.Image:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 
@@ -50,6 +51,19 @@ def augment(x: Tensor) -> Tensor:
     return x * ~(rows[..., None] & columns[..., None, :])
 
 
+def principal_components(images: Tensor, count: int) -> Callable[[Tensor], Tensor]:
+    """A linear encoder. Its codes are white, so that random latents decode to pictures too; a trained one's are not."""
+    bump = torch.hann_window(34, periodic=False, device=images.device)[1:-1].sqrt()  # the middle matters most
+
+    def pixels(x: Tensor) -> Tensor:
+        return (pir.shrink(x, 32) * bump * bump[:, None]).flatten(1)
+
+    rows = torch.cat([pixels(images), pixels(images.flip(3))])
+    _, strengths, directions = torch.pca_lowrank(rows, min(count, len(rows) - 1), niter=4)
+    mean, whitening = rows.mean(0), directions / (strengths / len(rows) ** 0.5 + 1e-4)
+    return lambda x: (pixels(x) - mean) @ whitening
+
+
 class SourceTrainer(nn.Module):
     def __init__(self, images: Tensor, options: Options) -> None:
         super().__init__()
@@ -57,18 +71,18 @@ class SourceTrainer(nn.Module):
         self.images, self.options = images, options
         self.G, self.D = pir.Generator(MAPPING, G_CHANNELS), pir.Discriminator(D_CHANNELS)
         self.G_ema = copy.deepcopy(self.G).eval()
-        self.encoder = pir.Discriminator(D_CHANNELS, group=1)
-        self.encoder.out = pir.Linear(D_CHANNELS[0], self.G.z_dim)
         self.lpips = pir.LPIPS()
         self.patches = pir.VGGPatches(self.lpips)
         self.requires_grad_(False).to(images.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.G.precision = self.D.precision = self.encoder.precision = pir.choose_precision("auto", images.device)
+        self.G.precision = self.D.precision = pir.choose_precision("auto", images.device)
         self.lpips.vgg.to(self.G.precision)
         self.optimisers = {
             "G": pir.adam(self.G.parameters(), options.lr, (0.0, 0.99)),
             "D": pir.adam([*self.D.parameters(), *self.patches.parameters()], options.lr, (0.0, 0.99)),
-            "autoencoder": pir.adam([*self.G.parameters(), *self.encoder.parameters()], 4 * options.lr, (0.9, 0.99)),
+            "autoencoder": pir.adam(self.G.parameters(), 4 * options.lr, (0.9, 0.99)),
         }
+
+        self.encoder = principal_components(pir.to_float(images[:5000]), 48) if options.autoencoder else None
 
     def plan(self, step: int) -> str:
         return "autoencoder" if step < self.options.autoencoder else "GAN" if step % LAZY else "GAN and R1"
@@ -82,10 +96,11 @@ class SourceTrainer(nn.Module):
         pir.update_average(self.G_ema, self.G, 0.5 ** (1 / self.options.half_life))
 
     def step_autoencoder(self, real: Tensor) -> None:
-        """The codes are standardised and noised, so that random latents decode to pictures too."""
+        assert self.encoder
         with pir.updating(self.optimisers["autoencoder"]):
-            code = fn.batch_norm(self.encoder(real), None, None, training=True)
-            rebuilt = self.G(0.8 * code + 0.6 * torch.randn_like(code))
+            code = self.encoder(real)
+            rest = torch.randn(len(code), self.G.z_dim - code.shape[1], device=code.device)
+            rebuilt = self.G(torch.cat([code, rest], 1))
             perceptual = self.lpips(self.lpips.features(rebuilt), self.lpips.features(real))
             (perceptual + fn.l1_loss(rebuilt, real)).backward()
 
