@@ -86,7 +86,7 @@ class Settings(Options):
     target: str = setting(MISSING, "a folder of pictures, or one picture")
     out: str = setting("", "the run's folder (default: runs/<target's name>)")
     recipe: str = setting("fast", "which defaults the settings below take", choices=("fast", "paper"))
-    steps: int = setting(1200, "iterations; a larger number extends a finished run", low=1)
+    steps: int = setting(1000, "iterations; a larger number extends a finished run", low=1)
     batch: int = setting(4, "images in each step", low=1, high=1024)
     seed: int = setting(0, "decides every random choice", high=2**32 - 1)
     precision: str = setting(
@@ -94,11 +94,8 @@ class Settings(Options):
     )
     save_every: float = setting(60.0, "seconds between saves")
 
-    lr_g: float = setting(0.004, "the generator's learning rate", high=1)
+    lr_g: float = setting(0.003, "the generator's learning rate", high=1)
     lr_d: float = setting(0.00188, "the discriminator's learning rate", high=1)
-    freeze: int = setting(8, "the mapping, the styles and the layers up to this many px stay as they are; 0 trains all")
-    shift: float = setting(1.0, "how far the styles start toward the target's: more changes shape and age more", high=3)
-    inversion: int = setting(50, "steps of the search for the target's styles")
     patches: str = setting("vgg", "whose features the patch-level discriminator reads", choices=("vgg", "d"))
     image_every: int = setting(2, "iterations between those with the image-level discriminator", low=1)
     anchors: bool = setting(False, "the image-level discriminator sees only latents near one anchor per picture")
@@ -107,7 +104,10 @@ class Settings(Options):
     path_length: float = setting(0.0, "weight of the path-length penalty, applied every 4 iterations")
     average: float = setting(0.97, "decay of the averaged generator", high=1)
 
-    lambda1: float = setting(8.0, "weight of the paired reconstruction: more keeps more of the source")
+    keep: float = setting(
+        0.28, "how much of the source's content to keep, by adjusting lambda1; 0 fixes lambda1", high=1
+    )
+    lambda1: float = setting(30.0, "weight of the paired reconstruction, at the start")
     rec_every: int = setting(4, "iterations between those with L_rec and steps of F", low=1)
     reuse: bool = setting(True, "the three steps share one batch of generated images")
     f_steps: int = setting(1, "steps of F in an iteration that has any", low=1, high=100)
@@ -126,8 +126,8 @@ class Settings(Options):
 RECIPES: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
-        steps=5000, lr_g=0.0016, freeze=0, shift=0.0, patches="d", image_every=4, anchors=True, mixing=0.9,
-        path_length=2.0, average=0.99778, lambda1=0.6, rec_every=1, reuse=False,
+        steps=5000, lr_g=0.0016, patches="d", image_every=4, anchors=True, mixing=0.9,
+        path_length=2.0, average=0.99778, lambda1=0.6, keep=0.0, rec_every=1, reuse=False,
         f_steps=4, f_width=64, f_kernel=5, f_momentum=0.0, f_warmup=0,
     ),
 }  # fmt: skip
@@ -293,13 +293,6 @@ class Generator(nn.Module):
     def forward(self, z: Tensor, truncation: float = 1.0) -> Tensor:
         styles = self.styles(z)
         return self.synthesise(styles if truncation == 1 else self.w_avg.lerp(styles, truncation))
-
-    @torch.no_grad()
-    def shift_styles(self, shift: Tensor) -> None:
-        """From now on, act as if `shift` were added to every w."""
-        for layer in self.modules():
-            if isinstance(layer, StyledConv | ToRGB):
-                layer.affine.bias.copy_(layer.affine(shift[None])[0])
 
     @torch.no_grad()
     def mean_w(self) -> Tensor:
@@ -575,7 +568,7 @@ def build_networks(content: Any) -> tuple[Generator, Discriminator | None]:
     if G.size < 16:
         raise UserError(f"its images are {G.size} px wide; PIR needs 16 or more")
     rng = torch.Generator().manual_seed(0)
-    optional = {f"convs.{i}.noise": torch.randn(conv.noise.shape, generator=rng) for i, conv in enumerate(G.convs)}
+    optional = {key: torch.randn(x.shape, generator=rng) for key, x in G.convs.named_buffers("convs")}
     fill(G, optional | {"w_avg": torch.zeros(G.w_dim)} | weights)
     if "w_avg" not in weights:
         G.w_avg = G.mean_w()
@@ -919,7 +912,7 @@ class DPatches(nn.Module):
 
     def forward(self, D: Discriminator, batch: Batch) -> Tensor:
         x = D.blocks[: self.depth](D.from_rgb(channels_last(batch.images, D.precision)))
-        return self.conv(D.blocks[self.depth].conv1(x)).flatten(1).float()  # (B, patches)
+        return self.conv(D.get_submodule(f"blocks.{self.depth}.conv1")(x)).flatten(1).float()  # (B, patches)
 
 
 class VGGPatches(nn.Module):
@@ -985,6 +978,17 @@ def L_D(real: Tensor, fake: Tensor) -> Tensor:
     return fn.softplus(-real).mean() + fn.softplus(fake).mean()
 
 
+@torch.no_grad()
+def likeness(S: Batch, T: Batch) -> Tensor:
+    """Not in the paper: the correlation between how G_S's images differ from each other and how G_T's do."""
+    products = []
+    for layers in zip(S.features, T.features, strict=True):
+        s, t = (x.float() - x.float().mean(0) for x in layers)
+        products.append(torch.stack([(s * t).sum(), (s * s).sum(), (t * t).sum()]))
+    st, ss, tt = torch.stack(products).sum(0)
+    return st / (ss * tt + 1e-12).sqrt()
+
+
 def R1(critic: Callable[[Tensor], Tensor], real: Tensor) -> Tensor:
     """The squared gradient of an image's mean logit (Mescheder et al. 2018)."""
     real = real.detach().requires_grad_()
@@ -1045,30 +1049,6 @@ def update_average(G_ema: Generator, G: Generator, decay: float) -> None:
     torch._foreach_lerp_(list[Tensor](G_ema.parameters()), list[Tensor](G.parameters()), 1 - decay)
 
 
-def invert(G: Generator, lpips: LPIPS, images: Tensor, steps: int) -> Tensor:
-    """For each uint8 image, a w that draws it roughly: (N, w_dim). The search keeps to the directions that w takes."""
-    w = G.styles(fixed_latents(G, 4096))[:, 0]
-    mean, directions = w.mean(0), (w - w.mean(0))[:256] / 16
-    amounts = w.new_zeros(len(images), 256)
-    optimiser = adam([amounts], 0.1, (0.9, 0.99))
-    parts = [slice(i, i + 5) for i in range(0, len(images), 5)]  # few at a time, for the memory
-    wanted = [lpips.features(to_float(images[part])) for part in parts]
-    for _ in range(steps):
-        with updating(optimiser):
-            for part, features in zip(parts, wanted, strict=True):
-                styles = (mean + amounts[part] @ directions)[:, None].expand(-1, G.n_styles, -1)
-                lpips(lpips.features(G.synthesise(styles)), features).backward()
-    return mean + amounts @ directions
-
-
-def adaptable(G: Generator, freeze: int) -> list[Tensor]:
-    """The weights that train. Those that lay out the picture hold its content, so `freeze` leaves them out."""
-    if not freeze:
-        return list(G.parameters())
-    fine = [conv for i, conv in enumerate(G.convs) if 4 << (i + 1) // 2 > freeze]
-    return [p for layer in (*fine, *G.to_rgbs) for p in layer.parameters(recurse=False)]
-
-
 class Plan(NamedTuple):
     """What one iteration does."""
 
@@ -1083,7 +1063,7 @@ class Trainer(nn.Module):
     """Eq. 3, by alternating steps of D, G_T and F."""
 
     anchors: Tensor
-    shift: Tensor
+    lambda1: Tensor
     mean_length: Tensor
 
     def __init__(self, G: Generator, D: Discriminator | None, images: Tensor, settings: Settings) -> None:
@@ -1098,9 +1078,12 @@ class Trainer(nn.Module):
         self.patches = VGGPatches(self.lpips) if s.patches == "vgg" else DPatches(self.D)
         self.images = images.to(self.device)  # (N, 3, H, W), uint8
         self.register_buffer("anchors", torch.randn(len(images), G.z_dim))
-        self.register_buffer("shift", torch.zeros(G.w_dim))
+        self.register_buffer("lambda1", torch.tensor(float(s.lambda1)))
         self.register_buffer("mean_length", torch.zeros(()))
-        self.losses = {name: torch.zeros((), device=self.device) for name in ("D", "R1", "G", "rec", "path", "F")}
+        self.losses = {
+            name: torch.zeros((), device=self.device)
+            for name in ("D", "R1", "G", "rec", "path", "F", "likeness", "lambda1")
+        }
 
         self.requires_grad_(False).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         precision = choose_precision(s.precision, self.device)
@@ -1109,20 +1092,13 @@ class Trainer(nn.Module):
         self.optimisers = {
             "D": adam(self.D.parameters(), s.lr_d, (0.0, 0.9906)),
             "patches": adam(self.patches.parameters(), s.lr_d * (10 if s.patches == "vgg" else 1), (0.0, 0.9906)),
-            "G": adam([p.requires_grad_() for p in adaptable(self.G_T, s.freeze)], s.lr_g, (0.0, 0.992)),
+            "G": adam(self.G_T.requires_grad_().parameters(), s.lr_g, (0.0, 0.992)),
             "F": adam(self.F.parameters(), 0.0016, (s.f_momentum, 0.992)),
         }
 
     def prepare(self) -> None:
-        """Two head starts that the paper lacks. G_T moves to where the source comes nearest to the target,
-        which changes shapes as the patch losses cannot. And F learns to copy, so that L_rec means something."""
-        s = self.settings
-        if s.shift:
-            target_w = invert(self.G_S, self.lpips, self.images[:20], s.inversion).mean(0)
-            self.shift.copy_(s.shift * (target_w - self.G_S.mean_w()))
-            self.G_T.shift_styles(self.shift)
-            self.G_ema.shift_styles(self.shift)
-        for _ in range(s.f_warmup):
+        """Not in the paper: F first learns to copy, so that L_rec means something from the start."""
+        for _ in range(self.settings.f_warmup):
             x = shrink(self.G_S(self.latents()))
             with updating(self.optimisers["F"]):
                 fn.l1_loss(self.F(x, x), x).backward()
@@ -1140,12 +1116,16 @@ class Trainer(nn.Module):
 
     def iterate(self, plan: Plan) -> None:
         s = self.settings
+        if plan.r1:  # first, while no other activations take memory
+            self.step_R1(plan)
         with torch.set_grad_enabled(s.reuse):
             z, fake = self.fakes(plan)
         self.step_D(plan, fake.detach())
         if not s.reuse:
             z, fake = self.fakes(plan)
-        pair = None if not plan.reconstruct else (self.sources(z), fake) if s.reuse else self.pair()
+        pair = None
+        if plan.reconstruct:
+            pair = (self.seen(self.G_S(z)), fake) if s.reuse else self.pair()
         self.step_G(plan, fake, pair)
         for i in range(s.f_steps if pair else 0):
             with torch.no_grad():
@@ -1157,29 +1137,42 @@ class Trainer(nn.Module):
         real = self.seen(real_batch(self.images, self.settings.batch), self.settings.patches == "vgg")
         with updating(self.optimisers["D"]), updating(self.optimisers["patches"]):
             self.minimise(D=sum(map(L_D, self.logits(plan, real), self.logits(plan, fake))))
-        if plan.r1:  # VGG's heads go without, since VGG is frozen and their input is normalised
-            on_patches = not plan.image_level and self.settings.patches == "d"
-            critic = (lambda x: self.patches(self.D, Batch(x, []))) if on_patches else self.D
-            with updating(self.optimisers["D"]), updating(self.optimisers["patches"]):
-                self.minimise(R1=self.settings.r1 / 2 * 16 * R1(critic, real.images))
+
+    def step_R1(self, plan: Plan) -> None:
+        """VGG's heads go without, since VGG is frozen and their input is normalised."""
+        s = self.settings
+        critic = self.D if plan.image_level or s.patches == "vgg" else lambda x: self.patches(self.D, Batch(x, []))
+        with updating(self.optimisers["D"]), updating(self.optimisers["patches"]):
+            self.minimise(R1=s.r1 / 2 * 16 * R1(critic, real_batch(self.images, s.batch)))
 
     def step_G(self, plan: Plan, fake: Batch, pair: tuple[Batch, Batch] | None) -> None:
         """Step 2: G_T takes the target's style from D, and keeps the source's content through F."""
         s = self.settings
         with updating(self.optimisers["G"]):
-            self.minimise(G=sum(map(L_G, self.logits(plan, fake))), **self.content_losses(plan, pair))
+            self.minimise(G=sum(map(L_G, self.logits(plan, fake))), **self.content_terms(pair))
         if plan.path_length:
             with updating(self.optimisers["G"]):
-                styles = mix(
-                    self.G_T, self.G_T.styles(self.latents()[: max(s.batch // 2, 1)]), s.mixing
-                ).requires_grad_()
+                styles = mix(self.G_T, self.G_T.styles(self.latents()[: max(s.batch // 2, 1)]), s.mixing)
                 self.minimise(path=s.path_length * 4 * path_length(self.G_T, styles, self.mean_length))
         update_average(self.G_ema, self.G_T, s.average)
 
-    def content_losses(self, plan: Plan, pair: tuple[Batch, Batch] | None) -> dict[str, Tensor]:
+    def content_terms(self, pair: tuple[Batch, Batch] | None) -> dict[str, Tensor]:
         if pair is None:
             return {}
-        return {"rec": self.settings.lambda1 * L_rec(self.F, self.lpips, *(encode(self.F, x) for x in pair))}
+        self.steer(likeness(*pair))
+        return {"rec": self.lambda1 * self.content_loss(*pair)}
+
+    def content_loss(self, source: Batch, target: Batch) -> Tensor:
+        return L_rec(self.F, self.lpips, encode(self.F, source), encode(self.F, target))
+
+    def steer(self, likeness: Tensor) -> None:
+        """Not in the paper: sketches need ten times the lambda1 that babies do, so raise it while content slips."""
+        s = self.settings
+        if s.keep and s.batch > 1:  # a single image has no others to differ from
+            self.lambda1.mul_((s.keep - likeness).clamp(-0.1, 0.1).mul(0.5).exp())
+            self.lambda1.clamp_(s.lambda1 / 16, s.lambda1 * 8)
+        self.losses["likeness"].lerp_(likeness, 0.1)
+        self.losses["lambda1"].copy_(self.lambda1)
 
     def step_F(self, source: Batch, target: Batch) -> None:
         """Step 3: F learns to separate content from style. Adam would cancel lambda2, so there is none."""
@@ -1201,13 +1194,9 @@ class Trainer(nn.Module):
         styles = mix(self.G_T, self.G_T.styles(z), 0 if anchored else s.mixing)
         return z, self.seen(self.G_T.synthesise(styles), s.patches == "vgg" or (s.reuse and plan.reconstruct))
 
-    def sources(self, z: Tensor) -> Batch:
-        """G_S(z), from where G_T started: L_rec must not undo the shift."""
-        return self.seen(self.G_S.synthesise(self.G_S.styles(z) + self.shift))
-
     def pair(self) -> tuple[Batch, Batch]:
         z = self.latents()
-        return self.sources(z), self.seen(self.G_T(z))
+        return self.seen(self.G_S(z)), self.seen(self.G_T(z))
 
     def latents(self) -> Tensor:
         return torch.randn(self.settings.batch, self.G_S.z_dim, device=self.device)

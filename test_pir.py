@@ -29,6 +29,8 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageOps
 from torch.nn import functional as fn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import pir
 import stylegan2_ops
@@ -237,7 +239,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-QUICK = "--source source.pt --target target --device cpu --steps 2 --batch 2 --f-width 4 --f-warmup 1 --inversion 1"
+QUICK = "--source source.pt --target target --device cpu --steps 2 --batch 2 --f-width 4 --f-warmup 1"
 
 
 def command(line):
@@ -269,7 +271,7 @@ def contents(out):
 
 
 def trainer_for(recipe="fast", **changes):
-    small = dict(device="cpu", precision="float32", batch=2, f_width=4, f_warmup=1, inversion=1)
+    small = dict(device="cpu", precision="float32", batch=2, f_width=4, f_warmup=1)
     images = torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     return pir.Trainer(*tiny_networks(), images, pir.recipe(recipe, source="", target="", **small | changes))
 
@@ -383,13 +385,13 @@ def test_each_term_alone_moves_its_network(monkeypatch, term, network):
 
 
 @pytest.mark.parametrize("recipe", pir.RECIPES)
-def test_a_pair_shares_its_latents_and_its_shift(recipe):
-    trainer, pairs = trainer_for(recipe, shift=1, inversion=3, lr_g=0), []
+def test_a_pair_shares_its_latents(recipe):
+    trainer, pairs = trainer_for(recipe, lr_g=0), []
     trainer.prepare()
     trainer.eval()  # the stored noise maps, so that equal latents give equal images
     trainer.step_F = lambda *pair: pairs.append(pair)
     trainer.iterate(trainer.plan(3))
-    assert trainer.shift.norm() > 0.1 and len(pairs) == trainer.settings.f_steps
+    assert len(pairs) == trainer.settings.f_steps
     for source, target in pairs:
         assert_near(target.images, source.images, 1e-4)
     assert len({pir.digest([source.images]) for source, _ in pairs}) == len(pairs)
@@ -403,20 +405,38 @@ def test_the_papers_schedule_and_anchors():
     assert 0 < anchored.min() < anchored.max() < 1 < free.min()
 
 
-def test_inversion_comes_nearer_than_the_mean():
-    trainer = trainer_for()
-    G, LPIPS = trainer.G_S.eval(), trainer.lpips
-    images = G(pir.fixed_latents(G, 6, seed=1)).clamp(-1, 1)
-    found, mean = (pir.invert(G, LPIPS, pir.to_bytes(images), n)[:, None].expand(-1, 6, -1) for n in (20, 0))
-    near, far = (LPIPS(LPIPS.features(G.synthesise(w)), LPIPS.features(images)) for w in (found, mean))
-    assert near < far / 2
+def test_likeness_is_blind_to_a_common_style_and_not_to_content():
+    s, other, style = torch.randn(4, 5000), torch.randn(4, 5000), torch.randn(5000)
+    source, restyled, mixed = (pir.Batch(None, list(x.chunk(2, 1))) for x in (s, 2 * s + style, s + other))
+    assert float(pir.likeness(source, restyled)) == pytest.approx(1)
+    assert float(pir.likeness(source, mixed)) == pytest.approx(0.5**0.5, abs=0.02)
 
 
-def test_freezing_spares_the_mapping_the_styles_and_the_coarse_layers():
-    trainer = trainer_for(freeze=8)
-    moved = {key for key in changes(trainer, lambda: trainer.iterate(trainer.plan(3))) if key.startswith("G_T")}
-    assert {"G_T.convs.3.weight", "G_T.convs.4.weight", "G_T.to_rgbs.0.weight"} <= moved
-    assert not any(re.search(r"mapping|affine|const|convs\.[012]", key) for key in moved)
+@pytest.mark.parametrize(("changed", "direction"), [({}, -1), ({"keep": 1}, 1), ({"keep": 0}, 0), ({"batch": 1}, 0)])
+def test_lambda1_rises_while_content_slips(changed, direction):
+    trainer = trainer_for(**changed)
+    trainer.iterate(trainer.plan(3))
+    assert (trainer.lambda1 - trainer.settings.lambda1).sign() == direction
+
+
+@pytest.mark.parametrize("recipe", pir.RECIPES)
+def test_an_iteration_could_be_replayed(recipe):
+    """What a CUDA graph needs: the same calls with the same constants each time, and no look at a tensor's values."""
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            leaves = tree_leaves((args, kwargs))
+            calls[-1].append((str(function), [x.shape if isinstance(x, torch.Tensor) else x for x in leaves]))
+            return function(*args, **kwargs or {})
+
+    trainer, calls = trainer_for(recipe, f_steps=1), []
+    for _ in range(3):  # the first creates Adam's state
+        calls.append([])
+        with Recorder():
+            trainer.iterate(pir.Plan(True, True, True, True, True))
+        calls[-1] = [call for call in calls[-1] if call[0].startswith("aten")]
+    assert len(calls[1]) > 1000 and calls[1] == calls[2]
+    assert not any(re.search("local_scalar|nonzero", name) for name, _ in calls[1])
 
 
 def test_above_256_px_the_translator_and_lpips_work_at_256():
@@ -801,7 +821,7 @@ def test_a_result_is_a_source_and_a_source_needs_no_discriminator(folder, capsys
     Path("source.pt").write_bytes(file_of("module prefix", *tiny_networks()))
     adapt("--out first")
     assert "no discriminator" in capsys.readouterr().out
-    adapt("--source first/generator.pt --out second --lr-g 0 --shift 0")
+    adapt("--source first/generator.pt --out second --lr-g 0")
     assert "no discriminator" not in capsys.readouterr().out
     first, second = (pir.load_networks(f"{out}/generator.pt")[0](torch.ones(1, 12)) for out in ("first", "second"))
     assert torch.equal(first, second)

@@ -13,11 +13,9 @@ class SourceOnly(pir.Trainer):
 
     order = 1
 
-    def content_losses(self, plan: pir.Plan, pair: tuple[pir.Batch, pir.Batch] | None) -> dict[str, Tensor]:
-        if pair is None:
-            return {}
-        wanted, other = (pir.encode(self.F, batch) for batch in pair[:: self.order])
-        return {"rec": self.settings.lambda1 * pir.reconstruction(self.F, self.lpips, (other, wanted))}
+    def content_loss(self, source: pir.Batch, target: pir.Batch) -> Tensor:
+        wanted, other = (pir.encode(self.F, batch) for batch in (source, target)[:: self.order])
+        return pir.reconstruction(self.F, self.lpips, (other, wanted))
 
 
 class TargetOnly(SourceOnly):
@@ -36,8 +34,8 @@ class L1Images(pir.Trainer):
         x, y = pir.shrink(pair[content].images), pir.shrink(pair[style].images)
         return self.error(self.F(x, y), y, style == 0)
 
-    def content_losses(self, plan: pir.Plan, pair: tuple[pir.Batch, pir.Batch] | None) -> dict[str, Tensor]:
-        return {"rec": self.settings.lambda1 * (self.term(pair, 1, 0) + self.term(pair, 0, 1))} if pair else {}
+    def content_loss(self, source: pir.Batch, target: pir.Batch) -> Tensor:
+        return self.term((source, target), 1, 0) + self.term((source, target), 0, 1)
 
     def step_F(self, source: pir.Batch, target: pir.Batch) -> None:
         with pir.updating(self.optimisers["F"]):

@@ -75,9 +75,9 @@ def distance_consistency(source: list[Tensor], target: list[Tensor], layers: Ten
 class CDC(pir.Trainer):
     """Ojha et al. 2021: cross-domain distance consistency in place of L_rec."""
 
-    def content_losses(self, plan: pir.Plan, pair: Any) -> dict[str, Tensor]:
+    def content_terms(self, pair: Any) -> dict[str, Tensor]:
         z = self.latents()
-        source = activations(self.G_S, self.G_S.styles(z) + self.shift)
+        source = activations(self.G_S, self.G_S.styles(z))
         target = activations(self.G_T, self.G_T.styles(z))
         layers = torch.randint(1, len(source), (len(z),), device=self.device)
         return {"rec": 1000 * distance_consistency(source, target, layers)}
@@ -107,13 +107,30 @@ def disturbance_correlation(source: Tensor, target: Tensor, n: int) -> Tensor:
     return torch.stack(terms).mean() * s.shape[2]
 
 
+def invert(G: pir.Generator, lpips: pir.LPIPS, images: Tensor, steps: int) -> Tensor:
+    """For each uint8 image, a w that draws it roughly: (N, w_dim)."""
+    w = G.styles(pir.fixed_latents(G, 4096))[:, 0]
+    mean, directions = w.mean(0), (w - w.mean(0))[:256] / 16
+    amounts = w.new_zeros(len(images), 256)
+    optimiser = pir.adam([amounts], 0.1, (0.9, 0.99))
+    parts = [slice(i, i + 5) for i in range(0, len(images), 5)]  # few at a time, for the memory
+    wanted = [lpips.features(pir.to_float(images[part])) for part in parts]
+    for _ in range(steps):
+        with pir.updating(optimiser):
+            for part, features in zip(parts, wanted, strict=True):
+                styles = (mean + amounts[part] @ directions)[:, None].expand(-1, G.n_styles, -1)
+                lpips(lpips.features(G.synthesise(styles)), features).backward()
+    return mean + amounts @ directions
+
+
 class RSSA(pir.Trainer):
     """Xiao et al. 2022: two structural losses, and styles pulled toward the span of the inverted pictures."""
 
+    inversion_steps = 100
     pulls = (0, 0, 0, 0.05, 0.05, 0.05, 0.05, 0.45, 0.45, 0.65, 0.65, 0.85, 0.85, 0.85)  # by layer, at 256 px
 
     def prepare(self) -> None:
-        basis = torch.linalg.qr(pir.invert(self.G_S, self.lpips, self.images, self.settings.inversion).T).Q
+        basis = torch.linalg.qr(invert(self.G_S, self.lpips, self.images, self.inversion_steps).T).Q
         n = self.G_S.n_styles
         pulls = basis.new_tensor([self.pulls[round(i * 13 / (n - 1))] for i in range(n)])[:, None]
 
@@ -131,7 +148,7 @@ class RSSA(pir.Trainer):
         plan, self.disturb = plan
         super().iterate(plan)
 
-    def content_losses(self, plan: pir.Plan, pair: Any) -> dict[str, Tensor]:
+    def content_terms(self, pair: Any) -> dict[str, Tensor]:
         def layers(z: Tensor) -> list[tuple[Tensor, Tensor]]:
             return list(zip(*(activations(G, G.styles(z)) for G in (self.G_S, self.G_T)), strict=True))
 

@@ -86,12 +86,21 @@ def test_rssas_losses_see_structure_and_not_channel_order():
         assert loss(x, x.roll(1, 1)) < 1e-6 and loss(x, x.roll(2, 3)) > 1e-3
 
 
+def test_inversion_comes_nearer_than_the_mean():
+    G, lpips = tiny_networks()[0].requires_grad_(False), pir.LPIPS()
+    images = G(pir.fixed_latents(G, 6, seed=1)).clamp(-1, 1)
+    found, mean = (baselines.invert(G, lpips, pir.to_bytes(images), n)[:, None].expand(-1, 6, -1) for n in (20, 0))
+    near, far = (lpips(lpips.features(G.synthesise(w)), lpips.features(images)) for w in (found, mean))
+    assert near < far / 2
+
+
 def trainer_of(name):
     method = tables.METHODS[name]
-    small = dict(device="cpu", precision="float32", f_width=4, f_warmup=0, inversion=1, f_steps=1)
+    small = dict(device="cpu", precision="float32", f_width=4, f_warmup=0, f_steps=1)
     settings = pir.recipe(source="", target="", **method.settings | small)
     G, D = pir.Generator([8, 8], [8] * 5), pir.Discriminator([8] * 5)
     trainer = method.trainer(G, D, torch.randint(256, (2, 3, 64, 64), dtype=torch.uint8), settings)
+    trainer.inversion_steps = 1
     trainer.prepare()
     return trainer
 
@@ -124,9 +133,7 @@ def test_the_metrics_command_and_a_study_that_continues(folder, capsys, monkeypa
     )
 
     monkeypatch.setattr(speed, "CYCLE", 1)
-    monkeypatch.setitem(
-        tables.METHODS, "PIR, default", tables.Method("methods", settings=dict(inversion=1, f_warmup=1))
-    )
+    monkeypatch.setitem(tables.METHODS, "PIR, default", tables.Method("methods", settings=dict(f_warmup=1)))
     options = tables.Options(**common, out="study", max_steps=1, only="default")
     tables.main(options)
     written = Path("study/pir-default-seed0.json").stat().st_mtime_ns

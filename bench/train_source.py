@@ -1,4 +1,4 @@
-"""Train a small source generator from scratch, as ffhq.pt was."""
+"""Train a small source generator from scratch."""
 
 import copy
 import sys
@@ -72,13 +72,12 @@ class SourceTrainer(nn.Module):
         self.G, self.D = pir.Generator(MAPPING, G_CHANNELS), pir.Discriminator(D_CHANNELS)
         self.G_ema = copy.deepcopy(self.G).eval()
         self.lpips = pir.LPIPS()
-        self.patches = pir.VGGPatches(self.lpips)
         self.requires_grad_(False).to(images.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.G.precision = self.D.precision = pir.choose_precision("auto", images.device)
         self.lpips.vgg.to(self.G.precision)
         self.optimisers = {
             "G": pir.adam(self.G.parameters(), options.lr, (0.0, 0.99)),
-            "D": pir.adam([*self.D.parameters(), *self.patches.parameters()], options.lr, (0.0, 0.99)),
+            "D": pir.adam(self.D.parameters(), options.lr, (0.0, 0.99)),
             "autoencoder": pir.adam(self.G.parameters(), 4 * options.lr, (0.9, 0.99)),
         }
 
@@ -107,15 +106,11 @@ class SourceTrainer(nn.Module):
     def step_GAN(self, real: Tensor, r1: bool) -> None:
         G, D = self.G, self.D
 
-        def logits(batch: pir.Batch) -> list[Tensor]:
-            return [D(augment(batch.images)), self.patches(D, batch)]
-
         with pir.updating(self.optimisers["G"]):
-            z = torch.randn(len(real), G.z_dim, device=real.device)
-            reals, fakes = (pir.Batch(x, self.lpips.features(x)) for x in (real, G(z)))
+            fake = G(torch.randn(len(real), G.z_dim, device=real.device))
             with pir.updating(self.optimisers["D"]):
-                torch.autograd.backward(list(map(pir.L_D, logits(reals), logits(fakes.detach()))))
-            torch.autograd.backward(list(map(pir.L_G, logits(fakes))))
+                pir.L_D(D(augment(real)), D(augment(fake.detach()))).backward()
+            pir.L_G(D(augment(fake))).backward()
         if r1:
             with pir.updating(self.optimisers["D"]):
                 (self.options.r1 / 2 * LAZY * pir.R1(D, augment(real))).backward()
