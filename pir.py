@@ -795,7 +795,7 @@ class ResBlock(nn.Module):
         self.conv1, self.conv2 = ReflectConv(channels, channels, 3), ReflectConv(channels, channels, 3)
 
     def forward(self, x: Tensor, style1: Tensor | None = None, style2: Tensor | None = None) -> Tensor:
-        y = instance_norm(self.conv1(x), style1).relu()
+        y = instance_norm(self.conv1(x), style1).relu_()
         return x + instance_norm(self.conv2(y), style2)
 
 
@@ -824,7 +824,7 @@ class Translator(nn.Module):
     def E_C(self, images: Tensor) -> Tensor:
         x = channels_last(images, self.precision)
         for conv in self.content_convs:
-            x = instance_norm(conv(x)).relu()
+            x = instance_norm(conv(x)).relu_()
         return self.content_blocks(x)  # (B, 4 width, H / 4, W / 4)
 
     def E_S(self, images: Tensor) -> Tensor:
@@ -834,7 +834,7 @@ class Translator(nn.Module):
         styles = self.mlp(style).chunk(4, 1)
         x = self.blocks[1](self.blocks[0](content, *styles[:2]), *styles[2:])
         for up in self.ups:
-            x = instance_norm(up(x)).relu()
+            x = instance_norm(up(x)).relu_()
         return self.to_rgb(x).tanh()
 
     def forward(self, content_images: Tensor, style_images: Tensor | None = None) -> Tensor:
@@ -862,6 +862,24 @@ def pretrained(repo_id: str, revision: str, prefix: str = "") -> Weights:
         raise UserError(f"could not get {repo_id} from huggingface.co: {reason(error)}") from error
 
 
+class WeightedUnit(torch.autograd.Function):
+    """weight * x / |x| along the last axis. Autograd's own gradient takes three times the memory traffic."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        inverse = 1 / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-10)
+        ctx.save_for_backward(x, weight, inverse)
+        return (x * inverse).mul_(weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        x, weight, inverse = ctx.saved_tensors
+        gradient = gradient * weight
+        along_x = (gradient * x).sum(-1, keepdim=True) * inverse * inverse
+        return gradient.addcmul_(x, along_x, value=-1).mul_(inverse), None
+
+
 class LPIPS(nn.Module):
     """LPIPS on VGG16 (Zhang et al. 2018), in two halves so that an image's features are taken once."""
 
@@ -882,8 +900,8 @@ class LPIPS(nn.Module):
         """Five layers (B, H, W, C), normalised and weighted so that LPIPS is their squared Euclidean distance."""
         dtype, features = next(self.vgg.parameters()).dtype, []
         for x, head in zip(self.vgg(channels_last(self.scaling(shrink(images)), dtype)), self.heads, strict=True):
-            weight = (head / x[0].numel()).sqrt().to(dtype)
-            features.append(fn.rms_norm(x.permute(0, 2, 3, 1), weight.shape, weight, eps=1e-12))
+            weight = (head / x[0, 0].numel()).sqrt().to(dtype)
+            features.append(WeightedUnit.apply(x.permute(0, 2, 3, 1), weight))
         return features
 
     def forward(self, a: list[Tensor], b: list[Tensor]) -> Tensor:
@@ -1098,7 +1116,7 @@ class Trainer(nn.Module):
 
     def prepare(self) -> None:
         """Not in the paper: F first learns to copy, so that L_rec means something from the start."""
-        for _ in range(self.settings.f_warmup):
+        for _ in tqdm(range(self.settings.f_warmup), "Warming up F", leave=False, disable=None):
             x = shrink(self.G_S(self.latents()))
             with updating(self.optimisers["F"]):
                 fn.l1_loss(self.F(x, x), x).backward()

@@ -92,7 +92,7 @@ def iteration_row(options: Options, source: str, work: str, precision: str) -> l
     del G, D
     device, stepper = trainer.device, pir.Stepper(trainer.plan, trainer.iterate, 0, trainer.device)
     plans, flops = [trainer.plan(step) for step in range(1, options.iterations + 1)], {}
-    for plan in set(plans):
+    for plan in set(plans):  # this also warms up
         with FlopCounterMode(display=False) as counter:
             trainer.iterate(plan)
         flops[plan] = counter.get_total_flops()
