@@ -587,7 +587,7 @@ def build_networks(content: Any) -> tuple[Generator, Discriminator | None]:
 def locate(source: str | Path) -> Path:
     """The file for a path, URL or published name. A download enters torch's cache only if it loads."""
     url = PUBLISHED.get(str(source), str(source))
-    if not url.startswith(("http://", "https://")) or (source in PUBLISHED and os.path.isfile(source)):
+    if not url.startswith(("http://", "https://")) or (str(source) in PUBLISHED and os.path.isfile(source)):
         return Path(source).expanduser()
     path = Path(torch.hub.get_dir(), "checkpoints", f"pir-{hashlib.sha256(url.encode()).hexdigest()[:16]}")
     if not path.exists():
@@ -689,6 +689,7 @@ def as_viewed(image: Image.Image) -> Image.Image:
     """Upright, in 8-bit sRGB, on white."""
     ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile")
+    mode = "CMYK" if image.mode == "CMYK" else "L" if Image.getmodebase(image.mode) == "L" else "RGB"
     if image.mode.startswith(("I", "F")):
         levels = np.asarray(image, dtype=np.float32)
         if image.mode == "F" or not 0 <= levels.min() <= levels.max() <= 65535:
@@ -697,12 +698,18 @@ def as_viewed(image: Image.Image) -> Image.Image:
         image = Image.fromarray((levels / 257).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if profile and b"sRGB" not in profile.replace(b"\0", b""):
-        space = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        mode = {"GRAY": "L", "CMYK": "CMYK"}.get(space.profile.xcolor_space.strip(), "RGB")
-        transform = ImageCms.buildTransform(space, ImageCms.createProfile("sRGB"), mode, "RGB")
-        image = transform.apply(image.convert(mode))
+    if profile:
+        image = from_profile(image, mode, ImageCms.ImageCmsProfile(io.BytesIO(profile)))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def from_profile(image: Image.Image, mode: str, profile: ImageCms.ImageCmsProfile) -> Image.Image:
+    if profile.profile.xcolor_space.strip() != mode.replace("L", "GRAY"):  # viewers ignore a profile that cannot apply
+        return image
+    transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
+    chart = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)).convert(mode)
+    is_srgb = np.abs(np.asarray(transform.apply(chart), int) - chart.convert("RGB")).max() <= 2  # up to rounding
+    return image if is_srgb else transform.apply(image.convert(mode))
 
 
 def read_image(path: Path, size: int) -> Tensor:

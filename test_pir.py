@@ -765,7 +765,6 @@ def test_a_messy_folder_trains_to_the_weights_of_its_clean_twin(folder, capsys):
 
 def test_a_colour_profile_is_applied(tmp_path):
     swapped = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
-    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
     Image.new("RGB", (16, 16), (255, 0, 0)).save(tmp_path / "a.png", icc_profile=swapped)
     assert pir.read_image(tmp_path / "a.png", 16)[:, 0, 0].tolist() == pytest.approx([0, 0, 255], abs=2)
 
@@ -924,6 +923,30 @@ def test_another_runs_folder_is_refused(folder):
 def test_mistakes_are_caught_before_anything_is_loaded(folder, monkeypatch, flags, cause):
     monkeypatch.setattr(pir, "locate", lambda _: pytest.fail("the source was looked for"))
     assert cause in refusal(adapt, flags)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+def test_the_documented_commands_work(folder, page):
+    text = (Path(pir.__file__).parent / page).read_text()
+    Path("source.pt").rename("ffhq256")  # a file of that name is taken before the download
+    Path("target").rename("my-pictures")
+    commands = re.findall(r"^(?:pip install .* && )?python pir\.py (.*?)(?: +#.*)?$", text, re.M)
+    assert len(commands) >= 3
+    for line in commands:
+        command(f"{line} --steps 1 --f-warmup 1 --f-steps 1" if "--target" in line else line)
+    assert Path("samples/00000.png").exists() and Path("drawn/0.png").exists()
+    for snippet in re.findall(r"```python\n(.*?)```", text, re.S):
+        exec(snippet)
+
+
+def test_the_stored_format_changes_only_with_its_version(folder):
+    """Users' files must open in every later release: a new layout needs a new version and a migration."""
+    adapt("--steps 4")
+    state, result = (torch.load(f"runs/target/{name}.pt", weights_only=True) for name in ("state", "generator"))
+    tensors = [state["weights"], result["translator"], result["g_ema"], result["d"]]
+    layout = [sorted(state), sorted(result), sorted(state["identity"]), len(state["log"][0])]
+    layout += [[(key, tuple(x.shape)) for key, x in weights.items()] for weights in tensors]
+    assert (result["pir_format"], zlib.crc32(repr(layout).encode())) == (1, 470290121)
 
 
 def test_sample(folder):

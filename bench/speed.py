@@ -16,7 +16,8 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 import pir
 from pir import setting
@@ -38,6 +39,18 @@ class Options(pir.Options):
     parts: str = setting("ops,fast,paper,release,sample", "what to time")
     precision: str = setting("auto", "one or more of auto, float32 and bfloat16")
     iterations: int = setting(CYCLE, "how many to time; fewer than 16 leave out R1", low=1)
+
+
+class FlopCounter(TorchDispatchMode):
+    """torch's FlopCounterMode without its module hooks, which fail inside R1."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if count := flop_registry.get(function.overloadpacket):
+            self.total += count(*args, **kwargs or {}, out_val=result)
+        return result
 
 
 def networks(source: str) -> tuple[pir.Generator, pir.Discriminator]:
@@ -93,9 +106,9 @@ def iteration_row(options: Options, source: str, work: str, precision: str) -> l
     device, stepper = trainer.device, pir.Stepper(trainer.plan, trainer.iterate, 0, trainer.device)
     plans, flops = [trainer.plan(step) for step in range(1, options.iterations + 1)], {}
     for plan in set(plans):  # this also warms up
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounter() as counter:
             trainer.iterate(plan)
-        flops[plan] = counter.get_total_flops()
+        flops[plan] = counter.total
     for step in range(2 * CYCLE if device.type == "cuda" else 0):  # until every graph is recorded
         stepper(step)
     steps = iter(range(1, options.iterations + 1))

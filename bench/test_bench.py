@@ -160,3 +160,5 @@ def test_speed_counts_the_work_of_each_recipe(folder):  # noqa: F811
     options = speed.Options(device="cpu", iterations=1)
     release, paper = (speed.iteration_row(options, "source.pt", work, "float32") for work in ("release", "paper"))
     assert 1.5 < float(paper[4]) / float(release[4]) < 2  # twice the steps of F, which are most of the work
+    whole_cycle = speed.iteration_row(speed.Options(device="cpu"), "source.pt", "fast", "float32")
+    assert 0 < float(whole_cycle[4]) < float(release[4]) / 2
