@@ -41,6 +41,11 @@ GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def assert_near(actual, expected, tolerance):
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     assert actual.shape == expected.shape
@@ -357,7 +362,7 @@ def changes(trainer, action):
 
 
 def networks_in(keys):
-    return {key.partition(".")[0] for key in keys}
+    return {key.partition(".")[0] for key in keys if "." in key}
 
 
 @pytest.mark.parametrize("recipe", pir.RECIPES)

@@ -12,7 +12,7 @@ from pytorch_fid import fid_score, inception
 
 import pir
 from bench import baselines, metrics, speed, tables, train_source
-from test_pir import changes, folder, networks_in, noise_picture, official_lpips, tiny_networks  # noqa: F401
+from test_pir import changes, folder, networks_in, noise_picture, official_lpips, seeded, tiny_networks  # noqa: F401
 
 
 def test_fid_has_its_closed_form():
