@@ -2,8 +2,8 @@
 
 He, Yang, Liu and Lin, arXiv 2311.18169. Equation numbers are the paper's.
 
-    python pir.py --source ffhq.pt --target data/sketches                     adapt a generator
-    python pir.py sample --source runs/sketches/generator.pt --out samples    draw from it
+    python pir.py --source ffhq256 --target sketches
+    python pir.py sample --source runs/sketches/generator.pt --out samples
     python pir.py translate --source runs/sketches/generator.pt --out drawn photo.jpg
 
 A copy G_T of a pretrained generator G_S learns the style of a few pictures from a discriminator D.
