@@ -548,17 +548,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     return bool(torch.stack([x.sum() for x in tensors]).isfinite().all())
 
 
-def build_networks(content: Any) -> tuple[Generator, Discriminator | None]:
-    g, d = split_checkpoint(content)
-    if "synthesis.input.freqs" in g:
-        raise UserError("this is a StyleGAN3; PIR needs a StyleGAN2")
-    if any(key.startswith(("mapping.embed", "LabelConcat", "LabelEmbed")) for key in g):
-        raise UserError("this is a class-conditional model; PIR needs an unconditional one")
-    if not any(name in g for name in next(generator_names())):
-        raise UserError("there is no StyleGAN2 generator in it")
-    if d and not any("skip" in key.lower() for key in d):
-        raise UserError("its discriminator has no skip branches; PIR needs the residual kind")
-
+def build_generator(g: dict[str, Any]) -> Generator:
     clamp = float(g.pop("conv_clamp", math.inf))
     weights = rename(g, generator_names())
     mapping = [weights[key].shape for i in range(32) if (key := f"mapping.{i}.weight") in weights]
@@ -572,16 +562,32 @@ def build_networks(content: Any) -> tuple[Generator, Discriminator | None]:
     fill(G, optional | {"w_avg": torch.zeros(G.w_dim)} | weights)
     if "w_avg" not in weights:
         G.w_avg = G.mean_w()
-    if not d:
-        return G, None
+    return G
 
+
+def build_discriminator(d: dict[str, Any], G: Generator) -> Discriminator:
     group, clamp = min(max(int(d.pop("group_size", 4)), 1), 1024), float(d.pop("conv_clamp", math.inf))
     weights = rename(d, discriminator_names(G.size))
-    layers = ["conv", *(f"blocks.{i}.conv1" for i in reversed(range(len(channels) - 1)))]
+    layers = ["conv", *(f"blocks.{i}.conv1" for i in reversed(range(len(G.channels) - 1)))]
     with torch.device("meta"):
         D = Discriminator([len(weights[f"{layer}.weight"]) for layer in layers], group, clamp)
     fill(D, weights)
-    return G, D
+    return D
+
+
+def build_networks(content: Any) -> tuple[Generator, Discriminator | None]:
+    g, d = split_checkpoint(content)
+    if "synthesis.input.freqs" in g:
+        raise UserError("this is a StyleGAN3; PIR needs a StyleGAN2")
+    if any(key.startswith(("mapping.embed", "LabelConcat", "LabelEmbed")) for key in g):
+        raise UserError("this is a class-conditional model; PIR needs an unconditional one")
+    if not any(name in g for name in next(generator_names())):
+        raise UserError("there is no StyleGAN2 generator in it")
+    if d and not any("skip" in key.lower() for key in d):
+        raise UserError("its discriminator has no skip branches; PIR needs the residual kind")
+
+    G = build_generator(g)
+    return G, build_discriminator(d, G) if d else None
 
 
 def locate(source: str | Path) -> Path:
@@ -870,7 +876,7 @@ def pretrained(repo_id: str, revision: str, prefix: str = "") -> Weights:
 
 
 class WeightedUnit(torch.autograd.Function):
-    """weight * x / |x| along the last axis. Autograd's own gradient takes three times the memory traffic."""
+    """weight * x / |x| along the last axis. Autograd's own gradient makes more passes over memory."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -1150,7 +1156,7 @@ class Trainer(nn.Module):
             z, fake = self.fakes(plan)
         pair = None
         if plan.reconstruct:
-            pair = (self.seen(self.G_S(z)), fake) if s.reuse else self.pair()
+            pair = (self.as_batch(self.G_S(z)), fake) if s.reuse else self.pair()
         self.step_G(plan, fake, pair)
         for i in range(s.f_steps if pair else 0):
             with torch.no_grad():
@@ -1159,7 +1165,7 @@ class Trainer(nn.Module):
 
     def step_D(self, plan: Plan, fake: Batch) -> None:
         """Step 1: the discriminators learn to tell the target's pictures from G_T's."""
-        real = self.seen(real_batch(self.images, self.settings.batch), self.settings.patches == "vgg")
+        real = self.as_batch(real_batch(self.images, self.settings.batch), features=self.settings.patches == "vgg")
         with updating(self.optimisers["D"]), updating(self.optimisers["patches"]):
             self.minimise(D=sum(map(L_D, self.logits(plan, real), self.logits(plan, fake))))
 
@@ -1182,6 +1188,7 @@ class Trainer(nn.Module):
         update_average(self.G_ema, self.G_T, s.average)
 
     def content_terms(self, pair: tuple[Batch, Batch] | None) -> dict[str, Tensor]:
+        """What holds G_T to the source in this iteration: lambda1 * L_rec, or nothing."""
         if pair is None:
             return {}
         self.steer(likeness(*pair))
@@ -1217,19 +1224,22 @@ class Trainer(nn.Module):
         if anchored:
             z = self.anchors[torch.randint(len(self.anchors), (s.batch,), device=self.device)] + 0.1 * z
         styles = mix(self.G_T, self.G_T.styles(z), 0 if anchored else s.mixing)
-        return z, self.seen(self.G_T.synthesise(styles), s.patches == "vgg" or (s.reuse and plan.reconstruct))
+        needs_features = s.patches == "vgg" or (s.reuse and plan.reconstruct)
+        return z, self.as_batch(self.G_T.synthesise(styles), needs_features)
 
     def pair(self) -> tuple[Batch, Batch]:
+        """G_S(z) and G_T(z) for fresh latents."""
         z = self.latents()
-        return self.seen(self.G_S(z)), self.seen(self.G_T(z))
+        return self.as_batch(self.G_S(z)), self.as_batch(self.G_T(z))
 
     def latents(self) -> Tensor:
         return torch.randn(self.settings.batch, self.G_S.z_dim, device=self.device)
 
-    def seen(self, images: Tensor, by_vgg: bool = True) -> Batch:
-        return Batch(images, self.lpips.features(images) if by_vgg else [])
+    def as_batch(self, images: Tensor, features: bool = True) -> Batch:
+        return Batch(images, self.lpips.features(images) if features else [])
 
     def minimise(self, **losses: Any) -> None:
+        """Backpropagate the sum of the losses, and log each under its name."""
         torch.autograd.backward(list(losses.values()))
         for name, loss in losses.items():
             self.losses[name].copy_(loss.detach())
@@ -1286,7 +1296,7 @@ def preview(trainer: Trainer) -> Image.Image:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system, and faulting them in again costs a CPU a fifth of its time or more."""
+    """glibc returns large blocks to the system, and faulting them in again is slow."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
@@ -1298,6 +1308,11 @@ def digest(tensors: Iterable[Tensor]) -> str:
     for x in tensors:
         checksum.update(x.detach().contiguous().numpy().data)
     return checksum.hexdigest()
+
+
+def restore_moments(optimiser: torch.optim.Optimizer, state: dict[int, Any]) -> None:
+    """Only Adam's running state: its options belong to the device in use, which may have changed."""
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
 
 
 class Run:
@@ -1323,7 +1338,7 @@ class Run:
         with reading(self.out / "state.pt"):
             trainer.load_state_dict(trainer.state_dict() | self.state["weights"])
             for name, optimiser in trainer.optimisers.items():
-                optimiser.load_state_dict(optimiser.state_dict() | {"state": self.state["optimisers"][name]})
+                restore_moments(optimiser, self.state["optimisers"][name])
             for loss, value in zip(trainer.losses.values(), self.log[-1][2:], strict=True):
                 loss.fill_(value)
         self.state = {}
@@ -1494,6 +1509,31 @@ def write_images(batches: Iterable[Tensor], paths: list[Path]) -> None:
     print(f"Wrote {len(paths)} image{'s' * (len(paths) > 1)} to {paths[0].parent}")
 
 
+def write_animation(batches: Iterable[Tensor], path: Path) -> None:
+    frames = (to_picture(image) for batch in batches for image in batch)
+    with replacing(path) as partial:
+        next(frames).save(partial, save_all=True, append_images=frames, duration=50, loop=0)
+    print(f"Wrote {path}")
+
+
+def read_latents(path: str, G: Generator) -> Tensor:
+    with reading(path):
+        z = torch.from_numpy(np.atleast_2d(np.load(path)).astype(np.float32)).to(G.const.device)
+        if z.shape[1:] != (G.z_dim,) or not 0 < len(z) <= MAX_IMAGES or not all_finite([z]):
+            raise UserError(
+                f"needs 1 to {MAX_IMAGES:,} rows of {G.z_dim} finite numbers; its shape is {tuple(z.shape)}"
+            )
+        return z
+
+
+def loop_through(z: Tensor) -> Tensor:
+    """20 latents from each to the next. G normalises z, so a straight line follows the sphere."""
+    if not 2 <= len(z) <= 64:
+        raise UserError(f"--interpolate takes 2 to 64 latents, not {len(z)}")
+    between = torch.arange(20, device=z.device)[:, None] / 20
+    return torch.lerp(z[:, None], z.roll(-1, 0)[:, None], between).flatten(0, 1)
+
+
 def batch_size(size: int, device: torch.device) -> int:
     return max((2**20 if device.type == "cuda" else 2**16) // size**2, 1)
 
@@ -1506,30 +1546,16 @@ def sample(options: SampleOptions) -> None:
     G = generators[-1]
     if (generators[0].z_dim, generators[0].size) != (G.z_dim, G.size):
         raise UserError("--beside must have the same latent size and image size as --source")
-    z = fixed_latents(G, options.count, options.seed)
-    if options.latents:
-        with reading(options.latents):
-            z = torch.from_numpy(np.atleast_2d(np.load(options.latents)).astype(np.float32)).to(device)
-            if z.shape[1:] != (G.z_dim,) or not 0 < len(z) <= MAX_IMAGES or not all_finite([z]):
-                raise UserError(
-                    f"needs 1 to {MAX_IMAGES:,} rows of {G.z_dim} finite numbers; its shape is {tuple(z.shape)}"
-                )
+    z = read_latents(options.latents, G) if options.latents else fixed_latents(G, options.count, options.seed)
 
     def render(z: Tensor) -> Iterator[Tensor]:
         for part in z.split(batch_size(G.size, device)):
             yield torch.cat([generator(part, options.truncation) for generator in generators], 3)
 
-    if not options.interpolate:
-        return write_images(render(z), new_files(options.out, [f"{i:05}.png" for i in range(len(z))]))
-    if not 2 <= len(z) <= 64:
-        raise UserError(f"--interpolate takes 2 to 64 latents, not {len(z)}")
-    (path,) = new_files(options.out, ["interpolation.gif"])
-    between = torch.arange(20, device=device)[:, None] / 20  # G normalises z, so a straight line follows the sphere
-    z = torch.lerp(z[:, None], z.roll(-1, 0)[:, None], between).flatten(0, 1)
-    frames = (to_picture(image) for batch in render(z) for image in batch)
-    with replacing(path) as partial:
-        next(frames).save(partial, save_all=True, append_images=frames, duration=50, loop=0)
-    print(f"Wrote {path}")
+    if options.interpolate:
+        write_animation(render(loop_through(z)), *new_files(options.out, ["interpolation.gif"]))
+    else:
+        write_images(render(z), new_files(options.out, [f"{i:05}.png" for i in range(len(z))]))
 
 
 def load_translator(source: str | Path) -> tuple[Translator, int]:

@@ -306,7 +306,7 @@ def test_reconstruction_losses_and_gradients_equal_the_equations(official_lpips)
         of_image, *of_F = torch.autograd.grad(loss, [x_T, *F.parameters()], retain_graph=True)
         return of_image, torch.cat([g.flatten() for g in of_F])
 
-    S, T = (pir.encode(F, trainer.seen(x)) for x in (x_S, x_T))
+    S, T = (pir.encode(F, trainer.as_batch(x)) for x in (x_S, x_T))
     for function, equation in ((pir.L_rec, eq_1_2), (pir.L_rec_prime, eq_5_8)):
         loss = function(F, trainer.lpips, S, T)
         assert_near(loss, equation, 1e-5)
@@ -446,7 +446,7 @@ def test_an_iteration_could_be_replayed(recipe):
 
 def test_above_256_px_the_translator_and_lpips_work_at_256():
     trainer = trainer_for()
-    encoded = pir.encode(trainer.F, trainer.seen(torch.rand(1, 3, 512, 512)))
+    encoded = pir.encode(trainer.F, trainer.as_batch(torch.rand(1, 3, 512, 512)))
     assert encoded.features[0].shape[1:3] == (256, 256) and encoded.content.shape[2:] == (64, 64)
 
 

@@ -84,6 +84,10 @@ def slug(name: str) -> str:
     return re.sub(r"\W+", "-", name.lower())
 
 
+def job_name(name: str, seed: int) -> str:
+    return f"{slug(name)}-seed{seed}"
+
+
 def write_json(path: Path, content: Any) -> None:
     with pir.replacing(path) as partial:
         partial.write_text(json.dumps(content))
@@ -94,7 +98,7 @@ class Job:
 
     def __init__(self, study: "Study", name: str, seed: int) -> None:
         method, options = METHODS[name], study.options
-        self.name, self.path = name, study.out / f"{slug(name)}-seed{seed}.json"
+        self.path = study.out / f"{job_name(name, seed)}.json"
         self.stops = sorted({min(stop, options.max_steps) for stop in method.stops})
         settings = pir.recipe(source=options.source, target="", device=options.device, seed=seed, **method.settings)
         self.trainer = method.trainer(
@@ -149,7 +153,7 @@ class Study:
                 {"intra": metrics.intra_lpips(scorer.lpips, real.to(self.device), self.shots.to(self.device))[0]},
             )
             write_json(self.out / "source.json", score(source, "source"))
-        wanted = [(name, seed, f"{slug(name)}-seed{seed}") for name, m in METHODS.items() for seed in range(m.seeds)]
+        wanted = [(name, seed, job_name(name, seed)) for name, m in METHODS.items() for seed in range(m.seeds)]
         waiting = [
             (name, seed) for name, seed, job in wanted if re.search(self.options.only, job) and not self.read(job)
         ]
@@ -165,7 +169,7 @@ class Study:
                     job.rows.append({"steps": step} | score(trainer.G_ema, f"{job.path.stem}-{step}", trainer.images))
                     print(job.path.stem, {key: round(value, 3) for key, value in job.rows[-1].items()}, flush=True)
                     if step == job.stops[-1]:
-                        if job.path.stem == "pir-default-seed0":
+                        if job.path.stem == job_name("PIR, default", 0):
                             pir.preview(trainer)  # sets the translator's style
                             translate = torch.nn.Sequential(
                                 source, torch.nn.AdaptiveAvgPool2d(min(source.size, 256)), trainer.F
@@ -176,7 +180,7 @@ class Study:
     def time(self) -> None:
         """Each method alone: the seconds of its preparation and of one iteration."""
         for name in METHODS:
-            if self.read(f"{slug(name)}-seed0") and not self.read(f"{slug(name)}-time"):
+            if self.read(job_name(name, 0)) and not self.read(f"{slug(name)}-time"):
                 job, count = Job(self, name, 0), 48 if self.device.type == "cuda" else speed.CYCLE
                 steps = itertools.count(baselines.MineGAN.mining_steps)
                 iterate = partial(next, map(job.stepper, steps))
@@ -186,7 +190,7 @@ class Study:
 
     def curve(self, name: str) -> list[list[Scores]]:
         """For each stop, the scores of each seed, with the seconds taken."""
-        runs = [run for seed in range(METHODS[name].seeds) if (run := self.read(f"{slug(name)}-seed{seed}"))]
+        runs = [run for seed in range(METHODS[name].seeds) if (run := self.read(job_name(name, seed)))]
         preparation, each = self.read(f"{slug(name)}-time") or (0, 0)
         return [
             [row | {"seconds": preparation + each * row["steps"]} for row in stop] for stop in zip(*runs, strict=False)
@@ -202,7 +206,7 @@ class Study:
             for name in ["PIR, default", *(n for n, m in METHODS.items() if m.table == table and n != "PIR, default")]:
                 curve = self.curve(name)
                 for label, stop in chosen(name, curve, budget) if curve else ():
-                    rows.append((name + label, f"{slug(name)}-seed0-{stop[0]['steps']}", stop))
+                    rows.append((name + label, f"{job_name(name, 0)}-{stop[0]['steps']}", stop))
             if table == "ablations":
                 rows.append(("The translator's output", "translator", [self.read("translator")]))
             lines += [

@@ -135,7 +135,7 @@ class SourceTrainer(nn.Module):
                 raise pir.UserError("this run had other pictures; choose a new --out")
             self.load_state_dict(state["weights"])
             for optimiser, saved in zip(self.optimisers.values(), state["optimisers"], strict=True):
-                optimiser.load_state_dict(optimiser.state_dict() | {"state": saved})
+                pir.restore_moments(optimiser, saved)
             return state["step"]
 
 
