@@ -159,6 +159,11 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if on_gpu or on_cpu else torch.float32
 
 
+def batch_size(size: int, device: torch.device) -> int:
+    """How many images of this size keep the device busy."""
+    return max((2**20 if device.type == "cuda" else 2**16) // size**2, 1)
+
+
 def reason(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
@@ -214,11 +219,9 @@ class Conv(nn.Module):
 
 
 class StyledConv(nn.Module):
-    """A modulated convolution, noise and activation.
+    """A modulated convolution, noise and activation."""
 
-    Scaling the activations before and after equals scaling each sample's weights, and needs no grouped convolution.
-    """
-
+    LARGE = 2**20  # activations of one sample
     noise: Tensor
 
     def __init__(self, w_dim: int, c_in: int, c_out: int, size: int, up: bool, clamp: float) -> None:
@@ -233,14 +236,19 @@ class StyledConv(nn.Module):
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         style = self.affine(w) * self.gain  # (B, c_in)
         demodulation = (style.square() @ self.weight.square().sum((2, 3)).T + 1e-8).rsqrt()  # (B, c_out)
-        x = x * style.to(x.dtype)[..., None, None]
-        if self.up:
-            x = upfirdn2d(conv2d(x, self.weight.transpose(0, 1), stride=2, transposed=True), BLUR_UP, pad=(1, 1))
+        style, demodulation = style[..., None, None], demodulation[..., None, None]
+        if x[0].numel() < self.LARGE:  # scaling the activations equals scaling each sample's weights: do the cheaper
+            x = self.convolve(x * style.to(x.dtype), self.weight) * demodulation.to(x.dtype)
         else:
-            x = conv2d(x, self.weight, padding=1)
+            weights = self.weight * style[:, None] * demodulation[:, :, None]  # (B, c_out, c_in, 3, 3)
+            x = torch.cat(list(map(self.convolve, x.split(1), weights)))
         noise = torch.randn(len(x), *self.noise.shape[1:], device=x.device) if self.training else self.noise
-        x = (x * demodulation.to(x.dtype)[..., None, None]).add_((noise * self.strength).to(x.dtype))
-        return fused_bias_act(x, self.bias, self.clamp)
+        return fused_bias_act(x.add_((noise * self.strength).to(x.dtype)), self.bias, self.clamp)
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self.up:
+            return upfirdn2d(conv2d(x, weight.transpose(0, 1), stride=2, transposed=True), BLUR_UP, pad=(1, 1))
+        return conv2d(x, weight, padding=1)
 
 
 class ToRGB(nn.Module):
@@ -252,8 +260,8 @@ class ToRGB(nn.Module):
         self.clamp, self.gain = clamp, 1 / math.sqrt(c_in)
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
-        style = self.affine(w) * self.gain
-        rgb = conv2d(x * style.to(x.dtype)[..., None, None], self.weight) + self.bias
+        weights = (self.affine(w) * self.gain)[..., None] * self.weight.flatten(1).T  # (B, c_in, 3)
+        rgb = (x.flatten(2).mT @ weights.to(x.dtype)).mT.unflatten(2, x.shape[2:]) + self.bias
         return rgb.clamp(-self.clamp, self.clamp) if self.clamp < math.inf else rgb
 
 
@@ -794,12 +802,10 @@ class UpConv(nn.Conv2d):
 
 
 def instance_norm(x: Tensor, style: Tensor | None = None) -> Tensor:
-    """With a style (B, 2C), AdaIN."""
-    x = fn.group_norm(x.contiguous(), x.shape[1])  # the fastest of torch's ways to write it
-    if style is None:
-        return x
-    shift, scale = style.to(x.dtype)[..., None, None].chunk(2, 1)
-    return torch.addcmul(shift, x, scale)
+    """With a style (B, 2C), AdaIN. Batch norm of one image at a time is torch's fastest form for channels_last."""
+    shifts, scales = ([None] * len(x),) * 2 if style is None else style.expand(len(x), -1).chunk(2, 1)
+    images = zip(x.split(1), scales, shifts, strict=True)
+    return torch.cat([fn.batch_norm(one, None, None, scale, shift, training=True) for one, scale, shift in images])
 
 
 class ResBlock(nn.Module):
@@ -932,6 +938,10 @@ class Batch(NamedTuple):
     def detach(self) -> "Batch":
         return Batch(self.images.detach(), [x.detach() for x in self.features])
 
+    def split(self, n: int) -> Iterator["Batch"]:
+        for i in range(0, len(self.images), n):
+            yield Batch(self.images[i : i + n], [x[i : i + n] for x in self.features])
+
 
 class DPatches(nn.Module):
     """The paper's, from Ojha et al.: a head on D's 32 px block, where a logit sees about a third of the width."""
@@ -1005,8 +1015,9 @@ def L_G(fake: Tensor) -> Tensor:
 
 
 # Eq. 4. The paper prints L_D with its sign and roles garbled; this is the usual loss, which its authors train with.
-def L_D(real: Tensor, fake: Tensor) -> Tensor:
-    return fn.softplus(-real).mean() + fn.softplus(fake).mean()
+# It is the sum of a term for the real images and a term for the fake ones.
+def L_D(logits: Tensor, real: bool) -> Tensor:
+    return fn.softplus(-logits if real else logits).mean()
 
 
 @torch.no_grad()
@@ -1057,6 +1068,23 @@ def updating(optimiser: torch.optim.Optimizer) -> Iterator[None]:
     optimiser.zero_grad()
     for p in frozen:
         p.requires_grad_(False)
+
+
+def in_parts(loss: Callable[[Batch, Batch], Tensor], source: Batch, target: Batch, *weights: Tensor) -> Tensor:
+    """loss(source, target), differentiable in the target and the weights, with few pairs in memory at a time."""
+    count, n = len(source.images), batch_size(source.images.shape[-1], source.images.device)
+    if count <= n:
+        return loss(source, target)
+    terms = []
+    for S, T in zip(source.split(n), target.split(n), strict=True):
+        inputs = [T.images, *T.features]
+        images, *features = cut = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+        part = loss(S, Batch(images, features)) * len(images) / count
+        free = {leaf: x for leaf, x in zip([*cut, *weights], [*inputs, *weights], strict=True) if x.requires_grad}
+        gradients = torch.autograd.grad(part, list(free), materialize_grads=True)
+        terms.append(part.detach())  # the value; the terms below are zero, and carry the gradient
+        terms += [((x - x.detach()) * gradient).sum() for x, gradient in zip(free.values(), gradients, strict=True)]
+    return torch.stack(terms).sum()
 
 
 def mix(G: Generator, styles: Tensor, chance: float) -> Tensor:
@@ -1167,7 +1195,7 @@ class Trainer(nn.Module):
         """Step 1: the discriminators learn to tell the target's pictures from G_T's."""
         real = self.as_batch(real_batch(self.images, self.settings.batch), features=self.settings.patches == "vgg")
         with updating(self.optimisers["D"]), updating(self.optimisers["patches"]):
-            self.minimise(D=sum(map(L_D, self.logits(plan, real), self.logits(plan, fake))))
+            self.accumulate("D", (L_D(x, batch is real) for batch in (real, fake) for x in self.logits(plan, batch)))
 
     def step_R1(self, plan: Plan) -> None:
         """VGG's heads go without, since VGG is frozen and their input is normalised."""
@@ -1192,7 +1220,7 @@ class Trainer(nn.Module):
         if pair is None:
             return {}
         self.steer(likeness(*pair))
-        return {"rec": self.lambda1 * self.content_loss(*pair)}
+        return {"rec": self.lambda1 * in_parts(self.content_loss, *pair)}
 
     def content_loss(self, source: Batch, target: Batch) -> Tensor:
         return L_rec(self.F, self.lpips, encode(self.F, source), encode(self.F, target))
@@ -1208,8 +1236,12 @@ class Trainer(nn.Module):
 
     def step_F(self, source: Batch, target: Batch) -> None:
         """Step 3: F learns to separate content from style. Adam would cancel lambda2, so there is none."""
+
+        def loss(source: Batch, target: Batch) -> Tensor:
+            return L_rec_prime(self.F, self.lpips, encode(self.F, source), encode(self.F, target))
+
         with updating(self.optimisers["F"]):
-            self.minimise(F=L_rec_prime(self.F, self.lpips, encode(self.F, source), encode(self.F, target)))
+            self.minimise(F=in_parts(loss, source, target, *self.F.parameters()))
 
     def logits(self, plan: Plan, batch: Batch) -> Iterator[Tensor]:
         if plan.image_level:
@@ -1243,6 +1275,13 @@ class Trainer(nn.Module):
         torch.autograd.backward(list(losses.values()))
         for name, loss in losses.items():
             self.losses[name].copy_(loss.detach())
+
+    def accumulate(self, name: str, terms: Iterator[Tensor]) -> None:
+        """The same for one loss in terms, of which only one at a time takes memory."""
+        self.losses[name].zero_()
+        for term in terms:
+            term.backward()
+            self.losses[name] += term.detach()
 
 
 # ======================================================================================================================
@@ -1532,10 +1571,6 @@ def loop_through(z: Tensor) -> Tensor:
         raise UserError(f"--interpolate takes 2 to 64 latents, not {len(z)}")
     between = torch.arange(20, device=z.device)[:, None] / 20
     return torch.lerp(z[:, None], z.roll(-1, 0)[:, None], between).flatten(0, 1)
-
-
-def batch_size(size: int, device: torch.device) -> int:
-    return max((2**20 if device.type == "cuda" else 2**16) // size**2, 1)
 
 
 @torch.no_grad()

@@ -316,6 +316,37 @@ def test_reconstruction_losses_and_gradients_equal_the_equations(official_lpips)
         assert_near(gradients(swapped)[0], gradients(eq_1_2)[0], 0.1)
 
 
+@pytest.mark.parametrize("recipe", pir.RECIPES)
+def test_what_large_images_take_changes_no_loss_or_gradient(recipe, monkeypatch):
+    """Weights scaled for each sample, and reconstructions a few pairs at a time."""
+    results = []
+    for large in (False, True):
+        if large:
+            monkeypatch.setattr(pir.StyledConv, "LARGE", 0)
+            monkeypatch.setattr(pir, "batch_size", lambda size, device: 2)
+        trainer, gradients = trainer_for(recipe, batch=3, f_steps=1), []
+        for optimiser in trainer.optimisers.values():
+            weights = optimiser.param_groups[0]["params"]
+            optimiser.step = lambda weights=weights, gradients=gradients: gradients.append(
+                torch.cat([torch.ones(0), *(p.grad.flatten() for p in weights if p.grad is not None)])
+            )
+        trainer.iterate(pir.Plan(True, True, r1=True, path_length=recipe == "paper", reconstruct=True))
+        results.append([*trainer.losses.values(), *gradients])
+    for in_parts, whole in zip(*results, strict=True):
+        assert_near(in_parts, whole, 1e-2)  # a few ReLUs fall on the other side
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_adain_equals_its_definition(layout):
+    x, style = torch.randn(2, 3, 5, 4).to(memory_format=layout).requires_grad_(), torch.randn(2, 6, requires_grad=True)
+    ours = pir.instance_norm(x, style)
+    defined = fn.instance_norm(x.contiguous()) * style[:, 3:, None, None] + style[:, :3, None, None]
+    assert_near(ours, defined, 1e-5)
+    direction = torch.randn(x.shape)
+    for a, b in zip(*(torch.autograd.grad(y, (x, style), direction) for y in (ours, defined)), strict=True):
+        assert_near(a, b, 1e-5)
+
+
 def test_the_translator_takes_content_first_and_style_second():
     F, (a, b) = pir.Translator(4, 3), torch.rand(2, 1, 3, 32, 32)
     assert torch.equal(F(a, b), F.Dec(F.E_C(a), F.E_S(b)))
@@ -326,7 +357,8 @@ def test_the_translator_takes_content_first_and_style_second():
 def test_adversarial_losses_equal_the_logistic_loss():
     real, fake = torch.randn(2, 4, 9)
     assert_near(pir.L_G(fake), -fake.sigmoid().log().mean(), 1e-6)
-    assert_near(pir.L_D(real, fake), -real.sigmoid().log().mean() - (1 - fake.sigmoid()).log().mean(), 1e-6)
+    assert_near(pir.L_D(real, True), -real.sigmoid().log().mean(), 1e-6)
+    assert_near(pir.L_D(fake, False), -(1 - fake.sigmoid()).log().mean(), 1e-6)
 
 
 @pytest.mark.parametrize("k", [3, 5])
@@ -381,7 +413,7 @@ def test_each_step_changes_its_own_network_alone(recipe):
 
 @pytest.mark.parametrize(("term", "network"), [("r1", "D"), ("path_length", "G_T"), ("lambda1", "G_T")])
 def test_each_term_alone_moves_its_network(monkeypatch, term, network):
-    monkeypatch.setattr(pir, "L_D", lambda real, fake: 0 * fake.sum())
+    monkeypatch.setattr(pir, "L_D", lambda logits, real: 0 * logits.sum())
     monkeypatch.setattr(pir, "L_G", lambda fake: 0 * fake.sum())
     for weight in (0, 1):
         trainer = trainer_for("paper", f_steps=1, **{"r1": 0, "path_length": 0, "lambda1": 0, term: weight})

@@ -86,7 +86,7 @@ def fit_probe(target: Tensor, source: Tensor) -> Callable[[Tensor], Tensor]:
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        value = pir.L_D(logits(target), logits(source)) + 0.01 * weight.square().sum()
+        value = pir.L_D(logits(target), True) + pir.L_D(logits(source), False) + 0.01 * weight.square().sum()
         value.backward()
         return value
 
