@@ -1,6 +1,7 @@
 """Tests of the measurements."""
 
 import json
+import signal
 from itertools import combinations
 from pathlib import Path
 
@@ -144,15 +145,28 @@ def test_the_metrics_command_and_a_study_that_continues(folder, capsys, monkeypa
     assert Image.open("study/table-methods.png").height == 3 * 16
 
 
-def test_source_training_continues_exactly_and_its_result_loads(folder):  # noqa: F811
-    for out, steps in (("whole", 3), ("parts", 2), ("parts", 3)):
-        train_source.main(
-            train_source.Options(source="target", out=out, steps=steps, autoencoder=1, batch=2, device="cpu")
+def test_codes_look_like_latents_and_keep_their_order():
+    skewed = torch.rand(2000, 4).square()
+    codes = train_source.gaussianise((skewed - skewed.mean(0)) / skewed.std(0))
+    assert (codes**3).mean(0).abs().max() < 0.2 and ((codes**4).mean(0) - 3).abs().max() < 0.3
+    assert torch.corrcoef(torch.cat([skewed, codes], 1).T).diagonal(4).min() > 0.9
+
+
+def test_source_training_continues_exactly_and_its_result_loads(folder, monkeypatch):  # noqa: F811
+    def train(out):
+        train_source.main(train_source.Options(source="target", out=out, steps=4, batch=2, device="cpu"))
+        return pir.digest(p for network in pir.load_networks(f"{out}/source.pt") for p in network.parameters())
+
+    with pytest.raises(pir.UserError, match="pictures or more"):
+        train("whole")
+    monkeypatch.setattr(train_source, "CODE", 3)
+    whole, iterate = train("whole"), train_source.SourceTrainer.iterate
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            train_source.SourceTrainer, "iterate", lambda *a: (iterate(*a), signal.raise_signal(signal.SIGINT))
         )
-    whole, parts = (pir.load_networks(f"{out}/source.pt") for out in ("whole", "parts"))
-    assert pir.digest([*whole[0].parameters(), *whole[1].parameters()]) == pir.digest(
-        [*parts[0].parameters(), *parts[1].parameters()]
-    )
+        assert train("parts") != whole
+    assert train("parts") == whole
     assert Path("whole/source.pt").stat().st_size < 15e6
 
 

@@ -1,23 +1,49 @@
-"""Train a small source generator from scratch."""
+"""Train a small source generator from scratch.
+
+A GAN alone needs millions of images to find what a face is. So each picture gets a fixed code, the codes look like
+random latents, and G first learns to draw each picture from its code. Discriminators then add what the codes omit.
+"""
 
 import copy
+import math
 import sys
-from collections.abc import Callable
 from dataclasses import MISSING, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as fn
+from torch.nn.utils.parametrizations import spectral_norm
 from tqdm import tqdm
 
 import pir
 from bench.metrics import load_folder
 from pir import setting
 
-MAPPING = [128] * 3
-G_CHANNELS, D_CHANNELS = [256, 256, 192, 96, 48], [256, 256, 128, 64, 32]  # from 4 to 64 px
-LAZY = 16  # iterations between R1 penalties
+SIZE, Z_DIM, CODE = 64, 128, 64  # a latent is a picture's code, and then random numbers
+G_CHANNELS, D_CHANNELS = [256, 256, 128, 64, 32], [256, 128, 96, 48, 24]  # from 4 px up
+R1_GAMMA, R1_EVERY = 0.1, 16
+
+
+class Stage(NamedTuple):
+    """G's optimiser and the weights of its losses, until a share of the run is done."""
+
+    until: float
+    lr: float
+    momentum: float
+    lpips: float = 0
+    heads: float = 0
+    D: float = 0
+
+
+STAGES = (
+    Stage(0.03, lr=0.02, momentum=0.9),
+    Stage(0.33, lr=0.02, momentum=0.9, lpips=1),
+    Stage(0.66, lr=0.01, momentum=0.5, lpips=1, heads=0.03),
+    Stage(0.88, lr=0.006, momentum=0.5, lpips=1, heads=0.03, D=0.05),
+    Stage(1.00, lr=0.002, momentum=0.5, lpips=1, heads=0.03, D=0.05),
+)
 
 
 @dataclass(kw_only=True)
@@ -26,12 +52,46 @@ class Options(pir.Options):
 
     source: str = setting(MISSING, "a folder of pictures")
     out: str = setting("runs/source", "the folder for source.pt, samples.png and training.pt")
-    steps: int = setting(40_000, "iterations, the autoencoder's included", low=1)
-    autoencoder: int = setting(0, "how many of them train G as an autoencoder's decoder: a head start for a CPU")
-    batch: int = setting(64, "images in each step", low=2, high=1024)
-    lr: float = setting(0.0025, "both networks' learning rate", high=1)
-    r1: float = setting(0.1, "gamma of the R1 penalty")
-    half_life: float = setting(300.0, "of the averaged generator, in iterations", low=1)
+    steps: int = setting(12_000, "iterations; the stages are shares of this number", low=1)
+    batch: int = setting(8, "images in each step", low=2, high=1024)
+
+
+def emphasis(x: Tensor) -> Tensor:
+    """Weights (H, W) with mean 1 for a batch (B, C, H, W). Highest in the middle, where the subject is."""
+    across = (torch.arange(x.shape[-1], device=x.device) + 0.5) / x.shape[-1] - 0.5
+    weights = 1 + 6 * torch.exp(-(across**2 + (across[:, None] - 0.08) ** 2) / (2 * 0.17**2))
+    return weights / weights.mean()
+
+
+def layers(lpips: pir.LPIPS, images: Tensor) -> list[Tensor]:
+    return [x.permute(0, 3, 1, 2) for x in lpips.features(images)]  # each (B, C, H, W)
+
+
+def describe(lpips: pir.LPIPS, images: Tensor) -> Tensor:
+    """One row for each uint8 image: its LPIPS features and its colours, both on a coarse grid."""
+    pixels = pir.to_float(images)
+    parts = [0.01 * fn.avg_pool2d(pixels * emphasis(pixels).sqrt(), 4)]
+    for x in layers(lpips, pixels)[1:]:
+        pool = max(x.shape[-1] // 8, 1)
+        parts.append(pool * fn.avg_pool2d(x * emphasis(x).sqrt(), pool))
+    return torch.cat([part.flatten(1) for part in parts], 1)
+
+
+def gaussianise(codes: Tensor) -> Tensor:
+    """Moves rows a little, until along any direction they are spread as a standard normal is."""
+    quantiles = torch.special.ndtri((torch.arange(len(codes), device=codes.device) + 0.5) / len(codes))
+    for _ in range(20):
+        rotation = torch.linalg.qr(torch.randn(codes.shape[1], codes.shape[1], device=codes.device)).Q
+        codes = quantiles[(codes @ rotation).argsort(0).argsort(0)] @ rotation.T
+    return codes
+
+
+def encode(lpips: pir.LPIPS, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's code, from the principal components of its description, and how much each component matters."""
+    rows = torch.cat([describe(lpips, part) for part in images[torch.randperm(len(images))[:4000]].split(16)])
+    _, strengths, directions = torch.pca_lowrank(rows, CODE, niter=4)
+    codes = torch.cat([describe(lpips, part) @ directions for part in images.split(16)])
+    return gaussianise((codes - codes.mean(0)) / (codes.std(0) + 1e-8)), strengths
 
 
 def augment(x: Tensor) -> Tensor:
@@ -51,77 +111,118 @@ def augment(x: Tensor) -> Tensor:
     return x * ~(rows[..., None] & columns[..., None, :])
 
 
-def principal_components(images: Tensor, count: int) -> Callable[[Tensor], Tensor]:
-    """A linear encoder. Its codes are white, so that random latents decode to pictures too; a trained one's are not."""
-    bump = torch.hann_window(34, periodic=False, device=images.device)[1:-1].sqrt()  # the middle matters most
+def vgg_head(channels: int, halvings: int) -> nn.Module:
+    """A discriminator on one layer of frozen features, as in Projected GAN (Sauer et al. 2021)."""
+    convs = [nn.Conv2d(channels, 64, 1, bias=False)]
+    convs += [nn.Conv2d(128 if i else 64, 128, 3, stride=2, padding=1, bias=False) for i in range(halvings)]
+    blocks = (
+        nn.Sequential(spectral_norm(c), nn.BatchNorm2d(c.out_channels, track_running_stats=False), nn.LeakyReLU(0.2))
+        for c in convs
+    )
+    return nn.Sequential(*blocks, spectral_norm(nn.Conv2d(convs[-1].out_channels, 1, 3, padding=1)))
 
-    def pixels(x: Tensor) -> Tensor:
-        return (pir.shrink(x, 32) * bump * bump[:, None]).flatten(1)
 
-    rows = torch.cat([pixels(images), pixels(images.flip(3))])
-    _, strengths, directions = torch.pca_lowrank(rows, min(count, len(rows) - 1), niter=4)
-    mean, whitening = rows.mean(0), directions / (strengths / len(rows) ** 0.5 + 1e-4)
-    return lambda x: (pixels(x) - mean) @ whitening
+def as_matrix(x: Tensor) -> Tensor:
+    """A view, if a convolution's weight is channels_last."""
+    return x.movedim(1, -1).flatten(1)
 
 
 class SourceTrainer(nn.Module):
+    codes: Tensor
+
     def __init__(self, images: Tensor, options: Options) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.images, self.options = images, options
-        self.G, self.D = pir.Generator(MAPPING, G_CHANNELS), pir.Discriminator(D_CHANNELS)
+        self.images, self.options = torch.cat([images, images.flip(3)]), options
+        self.G, self.D = pir.Generator([Z_DIM] * 3, G_CHANNELS), pir.Discriminator(D_CHANNELS)
         self.G_ema = copy.deepcopy(self.G).eval()
         self.lpips = pir.LPIPS()
+        self.heads = nn.ModuleList(vgg_head(len(head), 3 - i) for i, head in enumerate(self.lpips.heads[1:]))
+        self.register_buffer("codes", torch.zeros(len(self.images), CODE))
         self.requires_grad_(False).to(images.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.G.precision = self.D.precision = pir.choose_precision("auto", images.device)
-        self.lpips.vgg.to(self.G.precision)
+        self.precision = self.G.precision = self.D.precision = pir.choose_precision("auto", images.device)
+        self.lpips.vgg.to(self.precision)
+
+        # Muon takes G's hidden matrices, which it trains sooner than Adam does. They never reach Adam with a gradient.
+        hidden = [p for name, p in self.G.convs.named_parameters() if name.endswith("weight")]
+        self.matrices = {p: as_matrix(p.data) for p in hidden}
         self.optimisers = {
-            "G": pir.adam(self.G.parameters(), options.lr, (0.0, 0.99)),
-            "D": pir.adam(self.D.parameters(), options.lr, (0.0, 0.99)),
-            "autoencoder": pir.adam(self.G.parameters(), 4 * options.lr, (0.9, 0.99)),
+            "G": pir.adam((p for name, p in self.G.named_parameters() if "mapping" not in name), 0.0, (0.9, 0.99)),
+            "mapping": pir.adam(self.G.mapping.parameters(), 0.0, (0.9, 0.99)),
+            "matrices": torch.optim.Muon(self.matrices.values(), weight_decay=0, adjust_lr_fn="match_rms_adamw"),
+            "heads": pir.adam(self.heads.parameters(), 0.001, (0.0, 0.99)),
+            "D": pir.adam(self.D.parameters(), 0.002, (0.0, 0.99)),
         }
 
-        self.encoder = principal_components(pir.to_float(images[:5000]), 48) if options.autoencoder else None
+    @torch.no_grad()
+    def prepare(self) -> None:
+        """Find the codes, and start G so that it is faint and heeds their strongest components most."""
+        self.codes, strengths = encode(self.lpips, self.images)
+        heed = fn.pad(strengths, (0, Z_DIM - CODE), value=float(strengths[-1]) / 2)
+        for name, p in self.G.named_parameters():
+            if name.startswith("mapping") and name.endswith("weight"):
+                nn.init.orthogonal_(p, float(p.std()) * math.sqrt(Z_DIM))
+        self.G.get_parameter("mapping.0.weight").mul_(fn.normalize(heed, dim=0) * math.sqrt(Z_DIM))
+        for level in range(len(G_CHANNELS)):
+            self.G.get_parameter(f"to_rgbs.{level}.weight").mul_(0.1)
+        pir.update_average(self.G_ema, self.G, 0)
 
-    def plan(self, step: int) -> str:
-        return "autoencoder" if step < self.options.autoencoder else "GAN" if step % LAZY else "GAN and R1"
+    def plan(self, step: int) -> tuple[Stage, bool]:
+        stage = next(stage for stage in STAGES if step < stage.until * self.options.steps)
+        return stage, stage.D > 0 and step % R1_EVERY == 0
 
-    def iterate(self, plan: str) -> None:
-        real = pir.real_batch(self.images, self.options.batch)
-        if plan == "autoencoder":
-            self.step_autoencoder(real)
-        else:
-            self.step_GAN(real, plan == "GAN and R1")
-        pir.update_average(self.G_ema, self.G, 0.5 ** (1 / self.options.half_life))
-
-    def step_autoencoder(self, real: Tensor) -> None:
-        assert self.encoder
-        with pir.updating(self.optimisers["autoencoder"]):
-            code = self.encoder(real)
-            rest = torch.randn(len(code), self.G.z_dim - code.shape[1], device=code.device)
-            rebuilt = self.G(torch.cat([code, rest], 1))
-            perceptual = self.lpips(self.lpips.features(rebuilt), self.lpips.features(real))
-            (perceptual + fn.l1_loss(rebuilt, real)).backward()
-
-    def step_GAN(self, real: Tensor, r1: bool) -> None:
-        G, D = self.G, self.D
-
-        with pir.updating(self.optimisers["G"]):
-            fake = G(torch.randn(len(real), G.z_dim, device=real.device))
-            with pir.updating(self.optimisers["D"]):
-                pir.L_D(D(augment(real)), D(augment(fake.detach()))).backward()
-            pir.L_G(D(augment(fake))).backward()
+    def iterate(self, plan: tuple[Stage, bool]) -> None:
+        stage, r1 = plan
+        chosen = torch.randint(len(self.images), (self.options.batch,), device=self.images.device)
+        real, code = pir.to_float(self.images[chosen]), self.codes[chosen]
         if r1:
             with pir.updating(self.optimisers["D"]):
-                (self.options.r1 / 2 * LAZY * pir.R1(D, augment(real))).backward()
+                (R1_GAMMA / 2 * R1_EVERY * pir.R1(self.D, augment(real))).backward()
+
+        for name, scale in (("G", 1), ("mapping", 10), ("matrices", 2)):
+            options = {"lr": scale * stage.lr, "betas": (stage.momentum, 0.99), "momentum": stage.momentum}
+            self.optimisers[name].param_groups[0].update(options)
+        with pir.updating(self.optimisers["G"]), pir.updating(self.optimisers["mapping"]):
+            fake = self.G(torch.cat([code, torch.randn(len(code), Z_DIM - CODE, device=code.device)], 1))
+            self.loss(stage, real, fake).backward()
+            with pir.updating(self.optimisers["matrices"]):
+                for p, matrix in self.matrices.items():
+                    assert p.grad is not None
+                    matrix.grad, p.grad = as_matrix(p.grad), None
+        pir.update_average(self.G_ema, self.G, 0.5 ** (50 / self.options.steps))
+
+    def loss(self, stage: Stage, real: Tensor, fake: Tensor) -> Tensor:
+        """G's loss. Each discriminator in use takes its own step first."""
+        loss = 0.5 * ((fake - real).abs() * emphasis(real)).mean()
+        if stage.lpips:
+            reals, fakes = layers(self.lpips, real), layers(self.lpips, fake)
+            for x, y in zip(reals, fakes, strict=True):
+                errors = fn.mse_loss(y, x, reduction="none").sum(1)
+                loss += stage.lpips * (errors * emphasis(x)).sum() / len(real)
+        if stage.heads:
+            with pir.updating(self.optimisers["heads"]):
+                margins = torch.cat([self.logits(reals), -self.logits([x.detach() for x in fakes])])
+                (2 * (1 - margins).relu().mean()).backward()  # the hinge loss
+            loss -= stage.heads * self.logits(fakes).mean()
+        if stage.D:
+            with pir.updating(self.optimisers["D"]):
+                (pir.L_D(self.D(augment(real)), True) + pir.L_D(self.D(augment(fake.detach())), False)).backward()
+            loss += stage.D * pir.L_G(self.D(augment(fake)))
+        return loss
+
+    def logits(self, features: list[Tensor]) -> Tensor:
+        with torch.autocast(self.images.device.type, torch.bfloat16, self.precision == torch.bfloat16, False):
+            scaled = (x * math.sqrt(x[0].numel()) for x in features[1:])
+            return torch.cat([head(x) for head, x in zip(self.heads, scaled, strict=True)], 1).float()  # (B, 4, 4, 4)
 
     def save(self, out: Path, step: int) -> None:
         if not pir.all_finite(self.parameters()):
-            raise pir.UserError(f"training is no longer finite at step {step}; try a lower --lr")
+            raise pir.UserError(f"training is no longer finite at step {step}; the last save is untouched")
         with pir.replacing(out / "training.pt") as path:
             optimisers = [optimiser.state_dict()["state"] for optimiser in self.optimisers.values()]
             data = pir.digest([self.images.cpu()])
-            torch.save({"step": step, "data": data, "weights": self.state_dict(), "optimisers": optimisers}, path)
+            weights = {key: x for key, x in self.state_dict().items() if not key.startswith("lpips.")}
+            torch.save({"step": step, "data": data, "weights": weights, "optimisers": optimisers}, path)
         with pir.replacing(out / "source.pt") as path:
             networks = pir.export_networks(self.G_ema, self.D)
             torch.save({net: {key: x.half() for key, x in networks[net].items()} for net in ("g_ema", "d")}, path)
@@ -133,7 +234,7 @@ class SourceTrainer(nn.Module):
             state = pir.read_checkpoint(path)
             if state["data"] != pir.digest([self.images.cpu()]):
                 raise pir.UserError("this run had other pictures; choose a new --out")
-            self.load_state_dict(state["weights"])
+            self.load_state_dict(self.state_dict() | state["weights"])
             for optimiser, saved in zip(self.optimisers.values(), state["optimisers"], strict=True):
                 pir.restore_moments(optimiser, saved)
             return state["step"]
@@ -147,8 +248,13 @@ def main(options: Options) -> None:
     if any(out.glob("[!.]*")) and not (out / "training.pt").exists():
         raise pir.UserError(f"{out} holds other files; choose a new --out")
     with pir.claimed(out):
-        trainer = SourceTrainer(load_folder(options.source, 64).to(device), options)
+        images = load_folder(options.source, SIZE)
+        if len(images) < CODE:
+            raise pir.UserError(f"{options.source}: a source needs {CODE} pictures or more, and thousands to be good")
+        trainer = SourceTrainer(images.to(device), options)
         step = trainer.restore(out / "training.pt") if (out / "training.pt").exists() else 0
+        if not step:
+            trainer.prepare()
         stepper = pir.Stepper(trainer.plan, trainer.iterate, 0, device)
         with pir.deferred_signals() as stop, tqdm(initial=step, total=options.steps, mininterval=5) as bar:
             while step < options.steps and not stop:
