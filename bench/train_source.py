@@ -127,6 +127,15 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.movedim(1, -1).flatten(1)
 
 
+def with_unit_weights(G: pir.Generator) -> pir.Generator:
+    """The same function, since demodulation cancels a weight's scale. Learning rates assume a scale of 1."""
+    G = copy.deepcopy(G)
+    for conv in G.convs:
+        weight = conv.get_parameter("weight")
+        weight.div_(weight.std())
+    return G
+
+
 class SourceTrainer(nn.Module):
     codes: Tensor
 
@@ -224,7 +233,7 @@ class SourceTrainer(nn.Module):
             weights = {key: x for key, x in self.state_dict().items() if not key.startswith("lpips.")}
             torch.save({"step": step, "data": data, "weights": weights, "optimisers": optimisers}, path)
         with pir.replacing(out / "source.pt") as path:
-            networks = pir.export_networks(self.G_ema, self.D)
+            networks = pir.export_networks(with_unit_weights(self.G_ema), self.D)
             torch.save({net: {key: x.half() for key, x in networks[net].items()} for net in ("g_ema", "d")}, path)
         with pir.replacing(out / "samples.png") as path:
             pir.grid(list(self.G_ema(pir.fixed_latents(self.G, 96)).split(16))).save(path)
