@@ -48,7 +48,7 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
 def lpips_vectors(lpips: pir.LPIPS, images: Tensor) -> Tensor:
     """One row for each uint8 image. LPIPS is the squared distance between rows."""
     parts = (lpips.features(pir.to_float(part)) for part in images.split(25))
-    return torch.cat([torch.cat([layer.flatten(1) for layer in part], 1) for part in parts])
+    return torch.cat([torch.cat([layer.flatten(1) for layer in part], 1) for part in parts]).float()
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
@@ -103,8 +103,11 @@ def draw(generate: Callable[[Tensor], Tensor], z: Tensor, size: int) -> Tensor:
 class Scorer:
     """Holds what is known of one target domain. All images are uint8."""
 
-    def __init__(self, real: Tensor, others: Tensor | None, device: torch.device, weights_file: str = "") -> None:
-        self.device, self.lpips = device, pir.LPIPS().to(device)
+    def __init__(
+        self, real: Tensor, others: Tensor | None, device: torch.device, weights_file: str = "", rough: bool = False
+    ) -> None:
+        self.device, self.rough, self.lpips = device, rough, pir.LPIPS().to(device)
+        self.lpips.vgg.to(torch.bfloat16 if rough else torch.float32, memory_format=torch.channels_last)
         self.inception = inception(weights_file).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.real, self.probe = self.features(real), None
         if others is not None:  # the target may be a part of the source's domain, as babies are of faces
@@ -116,7 +119,8 @@ class Scorer:
     def features(self, images: Tensor) -> Tensor:
         parts = images.to(self.device).split(250 if self.device.type == "cuda" else 8)
         resized = (fn.interpolate(pir.to_float(part), 299, mode="bilinear") for part in parts)
-        return torch.cat([self.inception(pir.channels_last(part, torch.float32)) for part in resized])
+        with torch.autocast(self.device.type, torch.bfloat16, self.rough):
+            return torch.cat([self.inception(pir.channels_last(part, torch.float32)) for part in resized]).float()
 
     @torch.no_grad()
     def __call__(self, samples: Tensor, shots: Tensor | None = None, sources: Tensor | None = None) -> dict[str, float]:
@@ -143,12 +147,13 @@ class ScoringOptions(pir.Options):
     others: str = setting("", "real pictures of the source's domain, for the in-domain share")
     samples: int = setting(5000, "how many samples", low=2, high=pir.MAX_IMAGES)
     inception: str = setting("", "pytorch-fid's weights file, in place of torchvision's weights")
+    rough: bool = setting(False, "take features in bfloat16, which is faster where the hardware has it")
 
     def scorer(self, size: int) -> Scorer:
         real, others = load_folder(self.real, size), load_folder(self.others, size) if self.others else None
         if len(real) < 2:
             raise pir.UserError("--real needs two pictures or more")
-        return Scorer(real, others, pir.choose_device(self.device), self.inception)
+        return Scorer(real, others, pir.choose_device(self.device), self.inception, self.rough)
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,7 @@ import json
 import re
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, field
 from functools import partial
@@ -37,13 +37,11 @@ class Method:
     source_D: bool = True
 
 
-SEARCH = (100, 200, 400, 800, 1200, 1600, 2400)
+SEARCH = (200, 600, 1200, 2400)
 METHODS = {
-    "PIR, default": Method(
-        "methods", stops=(pir.Settings.steps // 4, pir.Settings.steps // 2, pir.Settings.steps), seeds=3
-    ),
+    "PIR, default": Method("methods", stops=(pir.Settings.steps // 5, pir.Settings.steps), seeds=3),
     "PIR, paper recipe": Method(
-        "methods", settings=pir.RECIPES["paper"], stops=(250, 500, 1000, 1500, 2000, 3000, 5000)
+        "methods", settings=pir.RECIPES["paper"], stops=(100, 200, 500, 1000, 2000, 3000, 5000)
     ),
     "Fine-tuning": Method("methods", settings=baselines.IMAGE_LEVEL_ONLY, stops=SEARCH, seeds=3),
     "FreezeD": Method("methods", baselines.FreezeD, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
@@ -51,6 +49,7 @@ METHODS = {
     "CDC": Method("methods", baselines.CDC, baselines.WITH_PATCHES, SEARCH, seeds=3),
     "RSSA": Method("methods", baselines.RSSA, baselines.WITH_PATCHES, SEARCH, seeds=3),
     "No reconstruction": Method("recipe", settings={"lambda1": 0.0}),
+    "No shift": Method("recipe", settings={"shift": 0.0}),
     "Fixed lambda1": Method("recipe", settings={"keep": 0.0}),
     "Patches from D": Method("recipe", settings={"patches": "d"}),
     "Anchors": Method("recipe", settings={"anchors": True}),
@@ -126,6 +125,8 @@ class Study:
         self.shots = metrics.load_folder(options.target, self.G.size)
         self.z = pir.fixed_latents(self.G, options.samples).to(self.device)
         identity = [pir.digest(self.G.parameters()), pir.digest([self.shots]), options.samples, options.inception]
+        identity.append(options.rough)
+        self.G.to(self.device)
         self.out.mkdir(parents=True, exist_ok=True)
         if not any(self.out.iterdir()):
             write_json(self.out / "study.json", identity)
@@ -136,46 +137,46 @@ class Study:
         path = self.out / f"{name}.json"
         return json.loads(path.read_text()) if path.exists() else None
 
+    def score(self, generate: Callable[[Tensor], Tensor], picture: str, shots: Tensor) -> Scores:
+        samples = metrics.draw(generate, self.z, self.G.size)
+        pir.grid([pir.shrink(pir.to_float(samples[:12]), 128)]).save(self.out / f"{picture}.png")
+        return self.scorer(samples, shots, self.sources)
+
     def train(self) -> None:
-        scorer = self.options.scorer(self.G.size)
-        source = pir.load_networks(self.options.source)[0].to(self.device)
-        sources = metrics.draw(source, self.z[:200], source.size)
-
-        def score(generate: Any, picture: str, shots: Tensor = self.shots) -> Scores:
-            samples = metrics.draw(generate, self.z, source.size)
-            pir.grid([pir.shrink(pir.to_float(samples[:12]), 128)]).save(self.out / f"{picture}.png")
-            return scorer(samples, shots, sources)
-
+        self.scorer = self.options.scorer(self.G.size)
+        self.sources = metrics.draw(self.G, self.z[:200], self.G.size)
         if not self.read("source"):
-            real = metrics.load_folder(self.options.real, source.size)
-            write_json(
-                self.out / "real.json",
-                {"intra": metrics.intra_lpips(scorer.lpips, real.to(self.device), self.shots.to(self.device))[0]},
-            )
-            write_json(self.out / "source.json", score(source, "source"))
+            real = metrics.load_folder(self.options.real, self.G.size).to(self.device)
+            intra, _ = metrics.intra_lpips(self.scorer.lpips, real, self.shots.to(self.device))
+            write_json(self.out / "real.json", {"intra": intra})
+            write_json(self.out / "source.json", self.score(self.G, "source", self.shots))
         wanted = [(name, seed, job_name(name, seed)) for name, m in METHODS.items() for seed in range(m.seeds)]
         waiting = [
             (name, seed) for name, seed, job in wanted if re.search(self.options.only, job) and not self.read(job)
         ]
         for first in range(0, len(waiting), self.options.together):
-            jobs = [Job(self, *job) for job in waiting[first : first + self.options.together]]
-            for step in range(1, max(job.stops[-1] for job in jobs) + 1):
-                for job in (job for job in jobs if step <= job.stops[-1]):
-                    with job.turn():
-                        job.stepper(step - 1)
-                for job in (job for job in jobs if step in job.stops):
-                    torch.get_device_module(self.device).synchronize()
-                    trainer = job.trainer
-                    job.rows.append({"steps": step} | score(trainer.G_ema, f"{job.path.stem}-{step}", trainer.images))
-                    print(job.path.stem, {key: round(value, 3) for key, value in job.rows[-1].items()}, flush=True)
-                    if step == job.stops[-1]:
-                        if job.path.stem == job_name("PIR, default", 0):
-                            pir.preview(trainer)  # sets the translator's style
-                            translate = torch.nn.Sequential(
-                                source, torch.nn.AdaptiveAvgPool2d(min(source.size, 256)), trainer.F
-                            )
-                            write_json(self.out / "translator.json", score(translate, "translator"))
-                        write_json(job.path, job.rows)
+            self.run([Job(self, *job) for job in waiting[first : first + self.options.together]])
+
+    def run(self, jobs: list[Job]) -> None:
+        for step in range(1, max(job.stops[-1] for job in jobs) + 1):
+            for job in (job for job in jobs if step <= job.stops[-1]):
+                with job.turn():
+                    job.stepper(step - 1)
+            for job in (job for job in jobs if step in job.stops):
+                self.record(job, step)
+
+    def record(self, job: Job, step: int) -> None:
+        torch.get_device_module(self.device).synchronize()
+        trainer = job.trainer
+        job.rows.append({"steps": step} | self.score(trainer.G_ema, f"{job.path.stem}-{step}", trainer.images))
+        print(job.path.stem, {key: round(value, 3) for key, value in job.rows[-1].items()}, flush=True)
+        if step < job.stops[-1]:
+            return
+        if job.path.stem == job_name("PIR, default", 0):
+            pir.preview(trainer)  # sets the translator's style
+            scores = self.score(lambda z: trainer.F(pir.shrink(self.G(z))), "translator", self.shots)
+            write_json(self.out / "translator.json", scores)
+        write_json(job.path, job.rows)
 
     def time(self) -> None:
         """Each method alone: the seconds of its preparation and of one iteration."""
@@ -228,9 +229,9 @@ def mean(stop: list[Scores], key: str) -> float:
 
 
 def chosen(name: str, curve: list[list[Scores]], budget: float) -> list[tuple[str, list[Scores]]]:
-    """The default as it ends. A rival at its best, and at its best that pairs within the default's time."""
+    """The default early and as it ends. A rival at its best, and at its best that pairs within the default's time."""
     if name == "PIR, default" or len(curve) == 1:
-        return [("", curve[-1])]
+        return [*((", stopped early", stop) for stop in curve[:-1]), ("", curve[-1])]
     best = partial(min, key=partial(mean, key="fid"))
     paired = [stop for stop in curve if mean(stop, "pairing") >= 0.9 and mean(stop, "seconds") <= budget]
     if not paired or best(paired) is best(curve):
