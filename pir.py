@@ -2,9 +2,9 @@
 
 He, Yang, Liu and Lin, arXiv 2311.18169. Equation numbers are the paper's.
 
-    python pir.py --source ffhq256 --target sketches
+    python pir.py --source ffhq.pt --target data/sketches
     python pir.py sample --source runs/sketches/generator.pt --out samples
-    python pir.py translate --source runs/sketches/generator.pt --out drawn photo.jpg
+    python pir.py translate --source runs/sketches/generator.pt --out drawn my-pictures
 
 A copy G_T of a pretrained generator G_S learns the style of a few pictures from a discriminator D.
 To keep G_S's content, a translator F must be able to rebuild each of G_S(z) and G_T(z) from the
@@ -86,7 +86,7 @@ class Settings(Options):
     target: str = setting(MISSING, "a folder of pictures, or one picture")
     out: str = setting("", "the run's folder (default: runs/<target's name>)")
     recipe: str = setting("fast", "which defaults the settings below take", choices=("fast", "paper"))
-    steps: int = setting(1000, "iterations; a larger number extends a finished run", low=1)
+    steps: int = setting(500, "iterations; a larger number extends a finished run", low=1)
     batch: int = setting(4, "images in each step", low=1, high=1024)
     seed: int = setting(0, "decides every random choice", high=2**32 - 1)
     precision: str = setting(
@@ -94,6 +94,9 @@ class Settings(Options):
     )
     save_every: float = setting(60.0, "seconds between saves")
 
+    shift: float = setting(
+        1.3, "how far G_T's latents first move toward the pictures; 1 is as far as fits best", high=4
+    )
     lr_g: float = setting(0.003, "the generator's learning rate", high=1)
     lr_d: float = setting(0.00188, "the discriminator's learning rate", high=1)
     patches: str = setting("vgg", "whose features the patch-level discriminator reads", choices=("vgg", "d"))
@@ -102,7 +105,7 @@ class Settings(Options):
     mixing: float = setting(0.0, "chance of style mixing", high=1)
     r1: float = setting(10.0, "gamma of the R1 penalty, applied every 16 iterations")
     path_length: float = setting(0.0, "weight of the path-length penalty, applied every 4 iterations")
-    average: float = setting(0.97, "decay of the averaged generator", high=1)
+    average: float = setting(0.99, "decay of the averaged generator", high=1)
 
     keep: float = setting(
         0.28, "how much of the source's content to keep, by adjusting lambda1; 0 fixes lambda1", high=1
@@ -126,7 +129,7 @@ class Settings(Options):
 RECIPES: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
-        steps=5000, lr_g=0.0016, patches="d", image_every=4, anchors=True, mixing=0.9,
+        steps=5000, shift=0.0, lr_g=0.0016, patches="d", image_every=4, anchors=True, mixing=0.9,
         path_length=2.0, average=0.99778, lambda1=0.6, keep=0.0, rec_every=1, reuse=False,
         f_steps=4, f_width=64, f_kernel=5, f_momentum=0.0, f_warmup=0,
     ),
@@ -350,7 +353,7 @@ class Discriminator(nn.Module):
 # Checkpoints
 # ======================================================================================================================
 
-FORMAT = 1  # of generator.pt and state.pt
+FORMAT = 2  # of generator.pt and state.pt
 NVIDIA = "https://nvlabs-fi-cdn.nvidia.com/stylegan2"
 PUBLISHED = {
     "ffhq256": f"{NVIDIA}-ada-pytorch/pretrained/transfer-learning-source-nets/ffhq-res256-mirror-paper256-noaug.pkl",
@@ -1097,6 +1100,36 @@ def mix(G: Generator, styles: Tensor, chance: float) -> Tensor:
     return torch.where(after & (torch.rand((), device=device) < chance), fresh, styles)
 
 
+def shift_latents(G: Generator, lpips: LPIPS, pictures: Tensor, batch: int, strength: float) -> Generator:
+    """Not in the paper: a copy of G whose w is moved until its images have the pictures' mean LPIPS features.
+
+    Ten pictures cannot teach a discriminator the shape of a baby's face, but a generator of faces knows it already.
+    """
+    w = G.styles(fixed_latents(G, 4096))[:, 0]
+    _, spreads, axes = (x[:32] for x in torch.linalg.svd((w - w.mean(0)) / math.sqrt(len(w)), full_matrices=False))
+    wanted = [x.float().mean(0) for x in lpips.features(torch.cat([pictures, pictures.flip(3)]))]
+    amounts = torch.zeros_like(spreads)  # along w's principal axes, in standard deviations
+    optimiser = adam([amounts], 0.15, (0.9, 0.99))
+    for lr in tqdm(np.linspace(0.15, 0, 60, endpoint=False), "Shifting w", leave=False, disable=None):
+        optimiser.param_groups[0]["lr"] = float(lr)
+        with updating(optimiser):
+            images = G.synthesise(G.styles(torch.randn(batch, G.z_dim, device=w.device)) + amounts * spreads @ axes)
+            errors = [x.float() - mean for x, mean in zip(lpips.features(images), wanted, strict=True)]
+            # Only products of two different images' errors count, so that variety costs nothing.
+            gap = sum(x.sum(0).square().sum() - x.square().sum() for x in errors) / (batch * (batch - 1))
+            (gap + 0.0005 * amounts.square().sum()).backward()
+
+    # w forgets where it was along the move, so that the old arrive where the young do. Each layer's affine does that.
+    move, place = amounts * spreads @ axes, amounts / (spreads * amounts.square().sum() + 1e-12) @ axes
+    G = copy.deepcopy(G)
+    for affine in (layer.get_submodule("affine") for layer in (*G.convs, *G.to_rgbs)):
+        assert isinstance(affine, Linear)
+        style_move = affine.weight @ move
+        affine.bias.add_(affine.gain * style_move * (strength + place @ w.mean(0)))
+        affine.weight.sub_(torch.outer(style_move, place))
+    return G
+
+
 def real_batch(images: Tensor, batch: int) -> Tensor:
     """Random training images, half of them mirrored."""
     x = to_float(images[torch.randint(len(images), (batch,), device=images.device)])
@@ -1156,8 +1189,13 @@ class Trainer(nn.Module):
         }
 
     def prepare(self) -> None:
-        """Not in the paper: F first learns to copy, so that L_rec means something from the start."""
-        for _ in tqdm(range(self.settings.f_warmup), "Warming up F", leave=False, disable=None):
+        """Not in the paper: G_T starts nearer the target, and F learns to copy, so that L_rec means something."""
+        s = self.settings
+        if s.shift:
+            shifted = shift_latents(self.G_S, self.lpips, to_float(self.images[:12]), max(s.batch, 2), s.shift)
+            for G in (self.G_T, self.G_ema):
+                G.load_state_dict(shifted.state_dict())
+        for _ in tqdm(range(s.f_warmup), "Warming up F", leave=False, disable=None):
             x = shrink(self.G_S(self.latents()))
             with updating(self.optimisers["F"]):
                 fn.l1_loss(self.F(x, x), x).backward()
@@ -1365,9 +1403,15 @@ class Run:
         if (out / "state.pt").exists():
             with reading(out / "state.pt"):
                 self.state = read_checkpoint(out / "state.pt")
-                changed = [key for key, value in identity.items() if self.state["identity"][key] != value]
+                if self.state["pir_format"] == 1:
+                    self.state["identity"]["shift"] = 0.0
+                changed = {key: x for key, value in identity.items() if (x := self.state["identity"][key]) != value}
             if changed:
-                raise UserError(f"{out} holds a run with another --{changed[0].replace('_', '-')}; choose a new --out")
+                flags = (
+                    f"--{key.replace('_', '-')}" + f" ({x})" * (key not in ("source", "target"))
+                    for key, x in changed.items()
+                )
+                raise UserError(f"{out} holds a run with another {', '.join(flags)}; choose a new --out")
         elif taken := [name for name in self.FILES if os.path.lexists(out / name)]:
             raise UserError(f"{out / taken[0]} is not from a run that can continue; choose a new --out")
         self.step: int = self.state.get("step", 0)

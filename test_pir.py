@@ -244,7 +244,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-QUICK = "--source source.pt --target target --device cpu --steps 2 --batch 2 --f-width 4 --f-warmup 1"
+QUICK = "--source source.pt --target target --device cpu --steps 2 --batch 2 --f-width 4 --f-warmup 1 --shift 0"
 
 
 def command(line):
@@ -276,7 +276,7 @@ def contents(out):
 
 
 def trainer_for(recipe="fast", **changes):
-    small = dict(device="cpu", precision="float32", batch=2, f_width=4, f_warmup=1)
+    small = dict(device="cpu", precision="float32", batch=2, f_width=4, f_warmup=1, shift=0)
     images = torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     return pir.Trainer(*tiny_networks(), images, pir.recipe(recipe, source="", target="", **small | changes))
 
@@ -440,6 +440,35 @@ def test_the_papers_schedule_and_anchors():
     assert [sum(column) for column in zip(*plans, strict=True)] == [4, 12, 1, 4, 16]
     anchored, free = (torch.cdist(trainer.fakes(plan)[0], trainer.anchors).amin(1) for plan in plans[:2])
     assert 0 < anchored.min() < anchored.max() < 1 < free.min()
+
+
+def test_the_shift_moves_g_t_toward_the_pictures_and_keeps_its_variety():
+    trainer = trainer_for(shift=1, batch=4)
+    G, z = trainer.G_S.eval(), torch.randn(64, 12)
+    w = G.styles(z)
+    move = w[w[:, 0, 0].argmax()] - w.mean(0)
+    trainer.images = pir.to_bytes(G.synthesise(w[:12] + move))
+
+    def mean_features(images):
+        return [x.mean(0, keepdim=True) for x in trainer.lpips.features(torch.cat([images, images.flip(3)]))]
+
+    assert networks_in(changes(trainer, trainer.prepare)) == {"G_T", "G_ema", "F"}
+    before, after = G(z), trainer.G_ema(z)
+    gaps = [trainer.lpips(mean_features(x), mean_features(pir.to_float(trainer.images))) for x in (before, after)]
+    assert gaps[1] < 0.6 * gaps[0] and after.std(0).mean() > 0.6 * before.std(0).mean()
+
+
+@pytest.mark.parametrize("strength", [0.5, 2])
+def test_after_the_shift_every_w_is_equally_far_along_it(strength):
+    trainer = trainer_for()
+    G = trainer.G_S
+    shifted = pir.shift_latents(G, trainer.lpips, pir.to_float(trainer.images), 2, strength)
+    w = G.styles(pir.fixed_latents(G, 4096))[:, 0].double()
+    before, after = (torch.cat([c.affine.double()(w) for c in g.convs], 1) for g in (G, shifted))
+    move = (after - before).mean(0)
+    along = (after - before) @ move / move.square().sum()
+    assert_near(after - before, along[:, None] * move, 1e-3)  # each w moves along one line
+    assert (after - after.mean(0)).T.matmul(along - along.mean()).norm() < 1e-3 * len(w) * move.norm()
 
 
 def test_likeness_is_blind_to_a_common_style_and_not_to_content():
@@ -962,28 +991,50 @@ def test_mistakes_are_caught_before_anything_is_loaded(folder, monkeypatch, flag
     assert cause in refusal(adapt, flags)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/your-pictures.md", "pir.py"])
 def test_the_documented_commands_work(folder, page):
-    text = (Path(pir.__file__).parent / page).read_text()
+    root = Path(pir.__file__).parent
+    shutil.copy(root / "ffhq.pt", ".")
+    shutil.copytree(root / "data", "data")
     Path("source.pt").rename("ffhq256")  # a file of that name is taken before the download
     Path("target").rename("my-pictures")
-    commands = re.findall(r"^(?:pip install .* && )?python pir\.py (.*?)(?: +#.*)?$", text, re.M)
-    assert len(commands) >= 3
+    text = (root / page).read_text()
+    commands = re.findall(r"^ *(?:pip install .* && )?python pir\.py (.*?)(?: +#.*)?$", text, re.M)
+    assert commands
     for line in commands:
-        command(f"{line} --steps 1 --f-warmup 1 --f-steps 1" if "--target" in line else line)
-    assert Path("samples/00000.png").exists() and Path("drawn/0.png").exists()
+        command(f"{line} --steps 1 --batch 2 --f-warmup 1 --f-steps 1" if "--target" in line else line)
+        out = re.search(r"--out (\S+)", line)
+        assert any(Path(out[1] if out else "runs").rglob("*.[pg][ni][gf]"))
     for snippet in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(snippet)
+
+
+def stored_layout(out):
+    state, result = (torch.load(f"{out}/{name}.pt", weights_only=True) for name in ("state", "generator"))
+    tensors = [state["weights"], result["translator"], result["g_ema"], result["d"]]
+    layout = [sorted(state), sorted(result), sorted(state["identity"]), len(state["log"][0])]
+    layout += [[(key, tuple(x.shape)) for key, x in weights.items()] for weights in tensors]
+    return result["pir_format"], zlib.crc32(repr(layout).encode())
 
 
 def test_the_stored_format_changes_only_with_its_version(folder):
     """Users' files must open in every later release: a new layout needs a new version and a migration."""
     adapt("--steps 4")
-    state, result = (torch.load(f"runs/target/{name}.pt", weights_only=True) for name in ("state", "generator"))
-    tensors = [state["weights"], result["translator"], result["g_ema"], result["d"]]
-    layout = [sorted(state), sorted(result), sorted(state["identity"]), len(state["log"][0])]
-    layout += [[(key, tuple(x.shape)) for key, x in weights.items()] for weights in tensors]
-    assert (result["pir_format"], zlib.crc32(repr(layout).encode())) == (1, 470290121)
+    assert stored_layout("runs/target") == (2, 1804320085)
+
+
+def test_a_run_in_format_1_opens_and_continues(folder):
+    adapt("--out old")
+    for name, settings in (("state", "identity"), ("generator", "settings")):
+        content = torch.load(f"old/{name}.pt", weights_only=True)
+        del content[settings]["shift"]
+        torch.save(content | {"pir_format": 1}, f"old/{name}.pt")
+    assert stored_layout("old") == (1, 470290121)
+    command("translate --source old/generator.pt --out drawn target")
+    assert "another --shift (0.0)" in refusal(adapt, "--out old --shift 1")
+    adapt("--out old --steps 4")
+    adapt("--out new --steps 4")
+    assert weights_of("old") == weights_of("new")
 
 
 def test_sample(folder):
