@@ -38,12 +38,12 @@ def pencil(faces: Tensor) -> Tensor:
     grey = fn.interpolate(rgb_to_grayscale(faces.clamp(-1, 1) / 2 + 0.5), SIZE, mode="bicubic")
     skin = grey[..., SIZE // 2 : SIZE * 2 // 3, SIZE // 3 : SIZE * 2 // 3].mean((2, 3), keepdim=True)
     grey = (grey + 0.1) / (skin + 0.1)
-    lines = (6 * (1 - blur(grey, 0.7) / blur(grey, 3)) - 0.04).clamp(min=0)
-    shade = (0.95 - blur(grey, 2)).clamp(min=0)
+    lines = (4 * (1 - blur(grey, 0.7) / blur(grey, 3)) - 0.02).clamp(min=0)
+    shade = 2.4 * (1.15 - blur(grey, 1)).clamp(min=0).square()
 
     across = torch.linspace(-1, 1, SIZE)
     head = (9 * (1 - (across / 0.88).abs() ** 3 - (across[:, None] / 1.05).abs() ** 3)).sigmoid()  # bare paper outside
-    graphite = lines * (1 + 0.2 * torch.randn_like(grey)) + shade * (0.9 + 0.5 * hatching(grey))
+    graphite = lines * (1 + 0.2 * torch.randn_like(grey)) + shade * (1 + 0.45 * hatching(grey))
     paper = 0.98 + 0.008 * torch.randn_like(grey)
     return (2 * paper * (-head * graphite.clamp(min=0)).exp() - 1).expand(-1, 3, -1, -1)
 
