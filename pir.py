@@ -1103,7 +1103,7 @@ def mix(G: Generator, styles: Tensor, chance: float) -> Tensor:
 def shift_latents(G: Generator, lpips: LPIPS, pictures: Tensor, batch: int, strength: float) -> Generator:
     """Not in the paper: a copy of G whose w is moved until its images have the pictures' mean LPIPS features.
 
-    Ten pictures cannot teach a discriminator the shape of a baby's face, but a generator of faces knows it already.
+    A generator of faces knows the shape of a baby's better than ten pictures can teach it.
     """
     w = G.styles(fixed_latents(G, 4096))[:, 0]
     _, spreads, axes = (x[:32] for x in torch.linalg.svd((w - w.mean(0)) / math.sqrt(len(w)), full_matrices=False))
