@@ -62,6 +62,10 @@ def setting(default: Any, help: str, low: float = 0, high: float = 1e9, choices:
     return field(default=default, metadata={"help": help, "low": low, "high": high, "choices": choices})
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 @dataclass(kw_only=True)
 class Options:
     """A command's settings. Each field is also a flag, and is checked against its range."""
@@ -71,12 +75,12 @@ class Options:
 
     def __post_init__(self) -> None:
         for spec in fields(self):
-            value, flag = getattr(self, spec.name), "--" + spec.name.replace("_", "-")
+            value, name = getattr(self, spec.name), flag(spec.name)
             low, high, choices = (spec.metadata[key] for key in ("low", "high", "choices"))
             if spec.type in (int, float) and not low <= value <= high:
-                raise UserError(f"{flag} must be between {low:,.10g} and {high:,.10g}, not {value}")
+                raise UserError(f"{name} must be between {low:,.10g} and {high:,.10g}, not {value}")
             if choices and value not in choices:
-                raise UserError(f"{flag} must be one of {', '.join(map(str, choices))}, not {value}")
+                raise UserError(f"{name} must be one of {', '.join(map(str, choices))}, not {value}")
 
 
 @dataclass(kw_only=True)
@@ -1100,10 +1104,10 @@ def mix(G: Generator, styles: Tensor, chance: float) -> Tensor:
     return torch.where(after & (torch.rand((), device=device) < chance), fresh, styles)
 
 
-def shift_latents(G: Generator, lpips: LPIPS, pictures: Tensor, batch: int, strength: float) -> Generator:
-    """Not in the paper: a copy of G whose w is moved until its images have the pictures' mean LPIPS features.
+def fit_shift(G: Generator, lpips: LPIPS, pictures: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The move of w that gives G's images the pictures' mean LPIPS features.
 
-    A generator of faces knows the shape of a baby's better than ten pictures can teach it.
+    Returns it, a `gauge` such that gauge @ w is how many such moves w has made, and w's mean.
     """
     w = G.styles(fixed_latents(G, 4096))[:, 0]
     _, spreads, axes = (x[:32] for x in torch.linalg.svd((w - w.mean(0)) / math.sqrt(len(w)), full_matrices=False))
@@ -1119,14 +1123,22 @@ def shift_latents(G: Generator, lpips: LPIPS, pictures: Tensor, batch: int, stre
             gap = sum(x.sum(0).square().sum() - x.square().sum() for x in errors) / (batch * (batch - 1))
             (gap + 0.0005 * amounts.square().sum()).backward()
 
-    # w forgets where it was along the move, so that the old arrive where the young do. Each layer's affine does that.
-    move, place = amounts * spreads @ axes, amounts / (spreads * amounts.square().sum() + 1e-12) @ axes
+    return amounts * spreads @ axes, amounts / (spreads * amounts.square().sum() + 1e-12) @ axes, w.mean(0)
+
+
+def shift_latents(G: Generator, lpips: LPIPS, pictures: Tensor, batch: int, strength: float) -> Generator:
+    """Not in the paper: a generator of faces knows the shape of a baby's better than ten pictures can teach it.
+
+    In this copy of G, each layer's affine first turns w into w + (strength - gauge @ (w - mean)) * move.
+    So every w ends equally far along the move, and the old arrive where the young do.
+    """
+    move, gauge, mean = fit_shift(G, lpips, pictures, batch)
     G = copy.deepcopy(G)
     for affine in (layer.get_submodule("affine") for layer in (*G.convs, *G.to_rgbs)):
         assert isinstance(affine, Linear)
         style_move = affine.weight @ move
-        affine.bias.add_(affine.gain * style_move * (strength + place @ w.mean(0)))
-        affine.weight.sub_(torch.outer(style_move, place))
+        affine.bias.add_(affine.gain * style_move * (strength + gauge @ mean))
+        affine.weight.sub_(torch.outer(style_move, gauge))
     return G
 
 
@@ -1274,12 +1286,11 @@ class Trainer(nn.Module):
 
     def step_F(self, source: Batch, target: Batch) -> None:
         """Step 3: F learns to separate content from style. Adam would cancel lambda2, so there is none."""
-
-        def loss(source: Batch, target: Batch) -> Tensor:
-            return L_rec_prime(self.F, self.lpips, encode(self.F, source), encode(self.F, target))
-
         with updating(self.optimisers["F"]):
-            self.minimise(F=in_parts(loss, source, target, *self.F.parameters()))
+            self.minimise(F=in_parts(self.translator_loss, source, target, *self.F.parameters()))
+
+    def translator_loss(self, source: Batch, target: Batch) -> Tensor:
+        return L_rec_prime(self.F, self.lpips, encode(self.F, source), encode(self.F, target))
 
     def logits(self, plan: Plan, batch: Batch) -> Iterator[Tensor]:
         if plan.image_level:
@@ -1408,8 +1419,7 @@ class Run:
                 changed = {key: x for key, value in identity.items() if (x := self.state["identity"][key]) != value}
             if changed:
                 flags = (
-                    f"--{key.replace('_', '-')}" + f" ({x})" * (key not in ("source", "target"))
-                    for key, x in changed.items()
+                    flag(key) if key in ("source", "target") else f"{flag(key)} ({x})" for key, x in changed.items()
                 )
                 raise UserError(f"{out} holds a run with another {', '.join(flags)}; choose a new --out")
         elif taken := [name for name in self.FILES if os.path.lexists(out / name)]:
@@ -1671,17 +1681,17 @@ def parse(options: type[Options], arguments: list[str], prog: str | None = None)
     """The values given for a dataclass's fields."""
     parser = Parser(prog, description=options.__doc__, argument_default=argparse.SUPPRESS, allow_abbrev=False)
     for spec in fields(options):
-        flag, help = "--" + spec.name.replace("_", "-"), spec.metadata["help"]
+        name, help = flag(spec.name), spec.metadata["help"]
         if spec.default not in (MISSING, ""):
             paper = RECIPES["paper"].get(spec.name) if options is Settings else None
             help += f" (default: {spec.default}{'' if paper is None else f'; paper: {paper}'})"
         if spec.type == list[str]:
             parser.add_argument(spec.name, nargs="+", help=help)
         elif spec.type is bool:
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=help)
+            parser.add_argument(name, action=argparse.BooleanOptionalAction, help=help)
         else:
             metavar = "|".join(map(str, spec.metadata["choices"])) or None
-            parser.add_argument(flag, type=spec.type, required=spec.default is MISSING, help=help, metavar=metavar)
+            parser.add_argument(name, type=spec.type, required=spec.default is MISSING, help=help, metavar=metavar)
     return vars(parser.parse_args(arguments))
 
 

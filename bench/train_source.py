@@ -149,8 +149,8 @@ class SourceTrainer(nn.Module):
         self.heads = nn.ModuleList(vgg_head(len(head), 3 - i) for i, head in enumerate(self.lpips.heads[1:]))
         self.register_buffer("codes", torch.zeros(len(self.images), CODE))
         self.requires_grad_(False).to(images.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.precision = self.G.precision = self.D.precision = pir.choose_precision("auto", images.device)
-        self.lpips.vgg.to(self.precision)
+        self.G.precision = self.D.precision = pir.choose_precision("auto", images.device)
+        self.lpips.vgg.to(self.G.precision)
 
         # Muon takes G's hidden matrices, which it trains sooner than Adam does. They never reach Adam with a gradient.
         hidden = [p for name, p in self.G.convs.named_parameters() if name.endswith("weight")]
@@ -220,7 +220,7 @@ class SourceTrainer(nn.Module):
         return loss
 
     def logits(self, features: list[Tensor]) -> Tensor:
-        with torch.autocast(self.images.device.type, torch.bfloat16, self.precision == torch.bfloat16, False):
+        with torch.autocast(self.images.device.type, torch.bfloat16, self.G.precision == torch.bfloat16, False):
             scaled = (x * math.sqrt(x[0].numel()) for x in features[1:])
             return torch.cat([head(x) for head, x in zip(self.heads, scaled, strict=True)], 1).float()  # (B, 4, 4, 4)
 
