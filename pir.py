@@ -367,6 +367,7 @@ PUBLISHED = {
     "horse256": f"{NVIDIA}/networks/stylegan2-horse-config-f.pkl",
     "car512": f"{NVIDIA}/networks/stylegan2-car-config-f.pkl",
 }
+NEVER_RUN = "it asks to run {}, and code in a checkpoint is never run"
 Weights = dict[str, Tensor]
 Names = tuple[str, ...]  # of one tensor: here, in rosinality's layout, in NVIDIA's PyTorch one, in TensorFlow's
 
@@ -434,7 +435,7 @@ class NvidiaUnpickler(pickle.Unpickler):
                 | "numpy.core.multiarray.scalar" | "numpy.core.multiarray._reconstruct"
             ):  # fmt: skip
                 return Record
-        raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and code in a checkpoint is never run")
+        raise pickle.UnpicklingError(NEVER_RUN.format(f"{module}.{name}"))
 
 
 def nvidia_torch(module: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -492,9 +493,8 @@ def read_checkpoint(path: Path) -> Any:
         raise UserError(f"{kind}, not a checkpoint; download it again" if kind else "empty, or not a checkpoint")
     elif b"\x8a\x0a\x6c\xfc\x9c\x46" not in head:  # the mark of torch's old container
         data = path.read_bytes()
-        if any(
-            op.name.endswith("PUT") and (index or 0) > n for n, (op, index, _) in enumerate(pickletools.genops(data))
-        ):
+        ops = enumerate(pickletools.genops(data))
+        if any(op.name.endswith("PUT") and (index or 0) > n for n, (op, index, _) in ops):
             raise UserError("damaged: it refers to an object that it lacks")  # pickle would allocate up to that index
         return NvidiaUnpickler(io.BytesIO(data)).load()
     try:
@@ -502,9 +502,7 @@ def read_checkpoint(path: Path) -> Any:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         code = re.search(r"GLOBAL (\S+)", str(error))
-        raise UserError(
-            f"it asks to run {code[1]}, and code in a checkpoint is never run" if code else "damaged"
-        ) from error
+        raise UserError(NEVER_RUN.format(code[1]) if code else "damaged") from error
     if isinstance(content, dict) and content.get("pir_format", FORMAT) > FORMAT:
         raise UserError("written by a newer version of PIR; upgrade to open it")
     return content
@@ -516,9 +514,8 @@ def split_checkpoint(content: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         group = content[1].state["static_kwargs"].get("mbstd_group_size") or 1024  # as NVIDIA's converter: all
         return dict(nvidia_tf(content[2])), dict(nvidia_tf(content[1]), group_size=group)
     if "G_ema" in content:
-        return dict(nvidia_torch(content["G_ema"])), dict(nvidia_torch(content["D"])) if content.get(
-            "D"
-        ) is not None else {}
+        D = content.get("D")
+        return dict(nvidia_torch(content["G_ema"])), {} if D is None else dict(nvidia_torch(D))
     encoder = content.get("state_dict", {})  # e4e and pSp
     decoder = {key.removeprefix("decoder."): x for key, x in encoder.items() if key.startswith("decoder.")}
     g, d = content.get("g_ema") or content.get("g") or decoder or content, content.get("d") or {}
@@ -668,6 +665,7 @@ MAX_IMAGES, MAX_PIXELS = 100_000, 300_000_000
 OPENED = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM", "PSD", "QOI", "TGA")
 PICTURE = re.compile(r"\.(jpe?g?|jfif|mpo|a?png|webp|bmp|gif|tiff?|avif|jp2|j2k|p[bgnp]m|psd|qoi|tga)$", re.I)
 UNREADABLE = re.compile(r"\.(hei[cf]|hif|jxl|exr|svg|dng|cr[23w]|nef|arw|raf|orf|rw2|pef|srw)$", re.I)
+SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(hei|mif1|avif)", re.S)
 
 
 def is_picture(path: Path) -> bool:
@@ -677,11 +675,7 @@ def is_picture(path: Path) -> bool:
     if not path.is_file():
         return False
     with reading(path), path.open("rb") as file:
-        return bool(
-            re.match(
-                rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(hei|mif1|avif)", file.read(16), re.S
-            )
-        )
+        return bool(SIGNATURE.match(file.read(16)))
 
 
 def find_images(target: str | Path) -> list[Path]:
@@ -1077,21 +1071,26 @@ def updating(optimiser: torch.optim.Optimizer) -> Iterator[None]:
         p.requires_grad_(False)
 
 
-def in_parts(loss: Callable[[Batch, Batch], Tensor], source: Batch, target: Batch, *weights: Tensor) -> Tensor:
-    """loss(source, target), differentiable in the target and the weights, with few pairs in memory at a time."""
-    count, n = len(source.images), batch_size(source.images.shape[-1], source.images.device)
-    if count <= n:
-        return loss(source, target)
-    terms = []
+@contextmanager
+def gathering() -> Iterator[Callable[[Batch], Batch]]:
+    """Yields `cut`. Gradients collect at a batch that was cut, and go on together when the block ends."""
+    cuts: list[tuple[Tensor, Tensor]] = []
+
+    def cut(batch: Batch) -> Batch:
+        images, *features = leaves = [x.detach().requires_grad_() for x in (batch.images, *batch.features)]
+        cuts.extend(zip((batch.images, *batch.features), leaves, strict=True))
+        return Batch(images, features)
+
+    yield cut
+    reached = [(x, leaf.grad) for x, leaf in cuts if leaf.grad is not None]
+    torch.autograd.backward([x for x, _ in reached], [gradient for _, gradient in reached])
+
+
+def in_parts(loss: Callable[[Batch, Batch], Tensor], source: Batch, target: Batch) -> Iterator[Tensor]:
+    """Terms that add up to loss(source, target), each from as many pairs as keep the device busy."""
+    n = batch_size(source.images.shape[-1], source.images.device)
     for S, T in zip(source.split(n), target.split(n), strict=True):
-        inputs = [T.images, *T.features]
-        images, *features = cut = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
-        part = loss(S, Batch(images, features)) * len(images) / count
-        free = {leaf: x for leaf, x in zip([*cut, *weights], [*inputs, *weights], strict=True) if x.requires_grad}
-        gradients = torch.autograd.grad(part, list(free), materialize_grads=True)
-        terms.append(part.detach())  # the value; the terms below are zero, and carry the gradient
-        terms += [((x - x.detach()) * gradient).sum() for x, gradient in zip(free.values(), gradients, strict=True)]
-    return torch.stack(terms).sum()
+        yield loss(S, T) * (len(S.images) / len(source.images))
 
 
 def mix(G: Generator, styles: Tensor, chance: float) -> Tensor:
@@ -1184,10 +1183,8 @@ class Trainer(nn.Module):
         self.register_buffer("anchors", torch.randn(len(images), G.z_dim))
         self.register_buffer("lambda1", torch.tensor(float(s.lambda1)))
         self.register_buffer("mean_length", torch.zeros(()))
-        self.losses = {
-            name: torch.zeros((), device=self.device)
-            for name in ("D", "R1", "G", "rec", "path", "F", "likeness", "lambda1")
-        }
+        logged = ("D", "R1", "G", "rec", "path", "F", "likeness", "lambda1")
+        self.losses = {name: torch.zeros((), device=self.device) for name in logged}
 
         self.requires_grad_(False).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         precision = choose_precision(s.precision, self.device)
@@ -1227,50 +1224,51 @@ class Trainer(nn.Module):
         s = self.settings
         if plan.r1:  # first, while no other activations take memory
             self.step_R1(plan)
-        with torch.set_grad_enabled(s.reuse):
+        if s.reuse:  # one batch of G_T's images serves all three steps
             z, fake = self.fakes(plan)
-        self.step_D(plan, fake.detach())
-        if not s.reuse:
-            z, fake = self.fakes(plan)
-        pair = None
-        if plan.reconstruct:
-            pair = (self.as_batch(self.G_S(z)), fake) if s.reuse else self.pair()
-        self.step_G(plan, fake, pair)
-        for i in range(s.f_steps if pair else 0):
+            self.step_D(plan, fake.detach())
+            pair = (self.as_batch(self.G_S(z)), fake) if plan.reconstruct else None
+            self.step_G(plan, fake, pair)
+            if pair:
+                self.step_F(pair[0], fake.detach())
+        else:  # the paper draws fresh ones for each
+            self.step_D(plan, self.fakes(plan)[1].detach())
+            self.step_G(plan, self.fakes(plan)[1], self.pair() if plan.reconstruct else None)
+        for _ in range(s.f_steps - s.reuse if plan.reconstruct else 0):
             with torch.no_grad():
-                source, target = pair if pair and s.reuse and i == 0 else self.pair()
-            self.step_F(source, target.detach())
+                source, target = self.pair()
+            self.step_F(source, target)
 
     def step_D(self, plan: Plan, fake: Batch) -> None:
         """Step 1: the discriminators learn to tell the target's pictures from G_T's."""
         real = self.as_batch(real_batch(self.images, self.settings.batch), features=self.settings.patches == "vgg")
         with updating(self.optimisers["D"]), updating(self.optimisers["patches"]):
-            self.accumulate("D", (L_D(x, batch is real) for batch in (real, fake) for x in self.logits(plan, batch)))
+            self.minimise("D", (L_D(x, batch is real) for batch in (real, fake) for x in self.logits(plan, batch)))
 
     def step_R1(self, plan: Plan) -> None:
         """VGG's heads go without, since VGG is frozen and their input is normalised."""
         s = self.settings
         critic = self.D if plan.image_level or s.patches == "vgg" else lambda x: self.patches(self.D, Batch(x, []))
         with updating(self.optimisers["D"]), updating(self.optimisers["patches"]):
-            self.minimise(R1=s.r1 / 2 * 16 * R1(critic, real_batch(self.images, s.batch)))
+            self.minimise("R1", [s.r1 / 2 * 16 * R1(critic, real_batch(self.images, s.batch))])
 
     def step_G(self, plan: Plan, fake: Batch, pair: tuple[Batch, Batch] | None) -> None:
         """Step 2: G_T takes the target's style from D, and keeps the source's content through F."""
         s = self.settings
-        with updating(self.optimisers["G"]):
-            self.minimise(G=sum(map(L_G, self.logits(plan, fake))), **self.content_terms(pair))
+        with updating(self.optimisers["G"]), gathering() as cut:
+            self.minimise("G", map(L_G, self.logits(plan, cut(fake))))
+            self.keep_content((pair[0], cut(pair[1])) if pair else None)
         if plan.path_length:
             with updating(self.optimisers["G"]):
                 styles = mix(self.G_T, self.G_T.styles(self.latents()[: max(s.batch // 2, 1)]), s.mixing)
-                self.minimise(path=s.path_length * 4 * path_length(self.G_T, styles, self.mean_length))
+                self.minimise("path", [s.path_length * 4 * path_length(self.G_T, styles, self.mean_length)])
         update_average(self.G_ema, self.G_T, s.average)
 
-    def content_terms(self, pair: tuple[Batch, Batch] | None) -> dict[str, Tensor]:
-        """What holds G_T to the source in this iteration: lambda1 * L_rec, or nothing."""
-        if pair is None:
-            return {}
-        self.steer(likeness(*pair))
-        return {"rec": self.lambda1 * in_parts(self.content_loss, *pair)}
+    def keep_content(self, pair: tuple[Batch, Batch] | None) -> None:
+        """The other half of eq. 3: lambda1 * L_rec."""
+        if pair:
+            self.steer(likeness(*pair))
+            self.minimise("rec", (self.lambda1 * term for term in in_parts(self.content_loss, *pair)))
 
     def content_loss(self, source: Batch, target: Batch) -> Tensor:
         return L_rec(self.F, self.lpips, encode(self.F, source), encode(self.F, target))
@@ -1287,7 +1285,7 @@ class Trainer(nn.Module):
     def step_F(self, source: Batch, target: Batch) -> None:
         """Step 3: F learns to separate content from style. Adam would cancel lambda2, so there is none."""
         with updating(self.optimisers["F"]):
-            self.minimise(F=in_parts(self.translator_loss, source, target, *self.F.parameters()))
+            self.minimise("F", in_parts(self.translator_loss, source, target))
 
     def translator_loss(self, source: Batch, target: Batch) -> Tensor:
         return L_rec_prime(self.F, self.lpips, encode(self.F, source), encode(self.F, target))
@@ -1319,14 +1317,8 @@ class Trainer(nn.Module):
     def as_batch(self, images: Tensor, features: bool = True) -> Batch:
         return Batch(images, self.lpips.features(images) if features else [])
 
-    def minimise(self, **losses: Any) -> None:
-        """Backpropagate the sum of the losses, and log each under its name."""
-        torch.autograd.backward(list(losses.values()))
-        for name, loss in losses.items():
-            self.losses[name].copy_(loss.detach())
-
-    def accumulate(self, name: str, terms: Iterator[Tensor]) -> None:
-        """The same for one loss in terms, of which only one at a time takes memory."""
+    def minimise(self, name: str, terms: Iterable[Tensor]) -> None:
+        """Backpropagate a loss term by term, so that only one takes memory, and log the sum."""
         self.losses[name].zero_()
         for term in terms:
             term.backward()
@@ -1456,10 +1448,8 @@ class Run:
         optimisers = {name: optimiser.state_dict()["state"] for name, optimiser in trainer.optimisers.items()}
         common = {"pir_format": FORMAT, "step": self.step}
         with replacing(self.out / "state.pt") as path:
-            torch.save(
-                common | {"identity": self.identity, "log": self.log, "weights": weights, "optimisers": optimisers},
-                path,
-            )
+            state = {"identity": self.identity, "log": self.log, "weights": weights, "optimisers": optimisers}
+            torch.save(common | state, path)
         with replacing(self.out / "generator.pt") as path:
             translator = {key: x.cpu().contiguous() for key, x in trainer.F.state_dict().items()}
             networks = export_networks(trainer.G_ema, trainer.D)
@@ -1534,9 +1524,8 @@ def adapt(settings: Settings) -> None:
         raise UserError(f"{out} is inside --target, where its samples would pass for targets; choose another --out")
     with claimed(out):
         G, D = load_networks(settings.source)
-        if {locate(settings.source).resolve(), *map(Path.resolve, paths)} & {
-            out.resolve() / name for name in Run.FILES
-        }:
+        inputs = {path.resolve() for path in (locate(settings.source), *paths)}
+        if any(out.resolve() / name in inputs for name in Run.FILES):
             raise UserError(f"this run would overwrite its own input in {out}; choose another --out")
         images = read_images(paths, G.size)
         images = images[sorted(range(len(images)), key=lambda i: digest([images[i]]))]  # so that names do not matter

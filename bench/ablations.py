@@ -37,9 +37,8 @@ class L1Images(pir.Trainer):
     def content_loss(self, source: pir.Batch, target: pir.Batch) -> Tensor:
         return self.term((source, target), 1, 0) + self.term((source, target), 0, 1)
 
-    def step_F(self, source: pir.Batch, target: pir.Batch) -> None:
-        with pir.updating(self.optimisers["F"]):
-            self.minimise(F=sum(self.term((source, target), i, j) for i in (0, 1) for j in (0, 1)))
+    def translator_loss(self, source: pir.Batch, target: pir.Batch) -> Tensor:
+        return self.content_loss(source, target) + self.term((source, target), 0, 0) + self.term((source, target), 1, 1)
 
 
 class L1Codes(L1Images):

@@ -75,12 +75,12 @@ def distance_consistency(source: list[Tensor], target: list[Tensor], layers: Ten
 class CDC(pir.Trainer):
     """Ojha et al. 2021: cross-domain distance consistency in place of L_rec."""
 
-    def content_terms(self, pair: Any) -> dict[str, Tensor]:
+    def keep_content(self, pair: Any) -> None:
         z = self.latents()
         source = activations(self.G_S, self.G_S.styles(z))
         target = activations(self.G_T, self.G_T.styles(z))
         layers = torch.randint(1, len(source), (len(z),), device=self.device)
-        return {"rec": 1000 * distance_consistency(source, target, layers)}
+        self.minimise("rec", [1000 * distance_consistency(source, target, layers)])
 
 
 def windows(x: Tensor, n: int) -> Tensor:
@@ -148,7 +148,7 @@ class RSSA(pir.Trainer):
         plan, self.disturb = plan
         super().iterate(plan)
 
-    def content_terms(self, pair: Any) -> dict[str, Tensor]:
+    def keep_content(self, pair: Any) -> None:
         def layers(z: Tensor) -> list[tuple[Tensor, Tensor]]:
             return list(zip(*(activations(G, G.styles(z)) for G in (self.G_S, self.G_T)), strict=True))
 
@@ -157,4 +157,4 @@ class RSSA(pir.Trainer):
         if self.disturb:
             for s, t in layers(0.85 * self.latents()[:1] + 0.15 * self.latents())[:-2]:
                 terms.append(0.4 * disturbance_correlation(s, t, 4 if s.shape[-1] >= max(size // 4, 8) else 1))
-        return {"rec": torch.stack(terms).sum()}
+        self.minimise("rec", [torch.stack(terms).sum()])
