@@ -115,6 +115,7 @@ class Settings(Options):
         0.28, "how much of the source's content to keep, by adjusting lambda1; 0 fixes lambda1", high=1
     )
     lambda1: float = setting(30.0, "weight of the paired reconstruction, at the start")
+    settle: float = setting(0.6, "when lambda1 falls, G_T's learning rate falls with it, to this power", high=2)
     rec_every: int = setting(4, "iterations between those with L_rec and steps of F", low=1)
     reuse: bool = setting(True, "the three steps share one batch of generated images")
     f_steps: int = setting(1, "steps of F in an iteration that has any", low=1, high=100)
@@ -134,7 +135,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
         steps=5000, shift=0.0, lr_g=0.0016, patches="d", image_every=4, anchors=True, mixing=0.9,
-        path_length=2.0, average=0.99778, lambda1=0.6, keep=0.0, rec_every=1, reuse=False,
+        path_length=2.0, average=0.99778, lambda1=0.6, keep=0.0, settle=0.0, rec_every=1, reuse=False,
         f_steps=4, f_width=64, f_kernel=5, f_momentum=0.0, f_warmup=0,
     ),
 }  # fmt: skip
@@ -357,7 +358,8 @@ class Discriminator(nn.Module):
 # Checkpoints
 # ======================================================================================================================
 
-FORMAT = 2  # of generator.pt and state.pt
+FORMAT = 3  # of generator.pt and state.pt
+ADDED = {2: {"shift": 0.0}, 3: {"settle": 0.0}}  # the settings that each format added, as older runs behaved
 NVIDIA = "https://nvlabs-fi-cdn.nvidia.com/stylegan2"
 PUBLISHED = {
     "ffhq256": f"{NVIDIA}-ada-pytorch/pretrained/transfer-learning-source-nets/ffhq-res256-mirror-paper256-noaug.pkl",
@@ -1255,6 +1257,9 @@ class Trainer(nn.Module):
     def step_G(self, plan: Plan, fake: Batch, pair: tuple[Batch, Batch] | None) -> None:
         """Step 2: G_T takes the target's style from D, and keeps the source's content through F."""
         s = self.settings
+        if s.settle and s.lambda1:  # not in the paper: a domain that needs little lambda1 is near, so tread lightly
+            rate = s.lr_g * (self.lambda1 / s.lambda1).clamp(max=1) ** s.settle
+            self.optimisers["G"].param_groups[0]["lr"] = rate
         with updating(self.optimisers["G"]), gathering() as cut:
             self.minimise("G", map(L_G, self.logits(plan, cut(fake))))
             self.keep_content((pair[0], cut(pair[1])) if pair else None)
@@ -1406,8 +1411,8 @@ class Run:
         if (out / "state.pt").exists():
             with reading(out / "state.pt"):
                 self.state = read_checkpoint(out / "state.pt")
-                if self.state["pir_format"] == 1:
-                    self.state["identity"]["shift"] = 0.0
+                for newer in range(self.state["pir_format"], FORMAT):
+                    self.state["identity"] |= ADDED[newer + 1]
                 changed = {key: x for key, value in identity.items() if (x := self.state["identity"][key]) != value}
             if changed:
                 flags = (

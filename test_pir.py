@@ -485,6 +485,16 @@ def test_lambda1_rises_while_content_slips(changed, direction):
     assert (trainer.lambda1 - trainer.settings.lambda1).sign() == direction
 
 
+@pytest.mark.parametrize(("share", "settle", "expected"), [(1 / 16, 0.5, 0.25), (1 / 16, 0, 1), (4, 0.5, 1)])
+def test_the_generators_steps_shrink_with_lambda1_and_never_grow(share, settle, expected):
+    trainer = trainer_for(settle=settle)
+    trainer.lambda1 *= share
+    before = trainer.G_T.const.detach().clone()
+    trainer.iterate(trainer.plan(1))
+    moved = (trainer.G_T.const.detach() - before).abs().median()  # Adam's first step is as long as its rate
+    assert float(moved) == pytest.approx(expected * trainer.settings.lr_g, rel=0.01)
+
+
 @pytest.mark.parametrize("recipe", pir.RECIPES)
 def test_an_iteration_could_be_replayed(recipe):
     """What a CUDA graph needs: the same calls with the same constants each time, and no look at a tensor's values."""
@@ -1020,20 +1030,21 @@ def stored_layout(out):
 def test_the_stored_format_changes_only_with_its_version(folder):
     """Users' files must open in every later release: a new layout needs a new version and a migration."""
     adapt("--steps 4")
-    assert stored_layout("runs/target") == (2, 1804320085)
+    assert stored_layout("runs/target") == (3, 696049408)
 
 
-def test_a_run_in_format_1_opens_and_continues(folder):
-    adapt("--out old")
+@pytest.mark.parametrize(("layout", "later"), [((1, 470290121), ["shift", "settle"]), ((2, 1804320085), ["settle"])])
+def test_a_run_in_an_older_format_opens_and_continues(folder, layout, later):
+    adapt("--out old --settle 0")
     for name, settings in (("state", "identity"), ("generator", "settings")):
         content = torch.load(f"old/{name}.pt", weights_only=True)
-        del content[settings]["shift"]
-        torch.save(content | {"pir_format": 1}, f"old/{name}.pt")
-    assert stored_layout("old") == (1, 470290121)
+        content[settings] = {key: x for key, x in content[settings].items() if key not in later}
+        torch.save(content | {"pir_format": layout[0]}, f"old/{name}.pt")
+    assert stored_layout("old") == layout
     command("translate --source old/generator.pt --out drawn target")
-    assert "another --shift (0.0)" in refusal(adapt, "--out old --shift 1")
-    adapt("--out old --steps 4")
-    adapt("--out new --steps 4")
+    assert "another --shift (0.0), --settle (0.0)" in refusal(adapt, "--out old --shift 1")
+    adapt("--out old --steps 6 --settle 0")
+    adapt("--out new --steps 6 --settle 0")
     assert weights_of("old") == weights_of("new")
 
 

@@ -50,6 +50,7 @@ METHODS = {
     "RSSA": Method("methods", baselines.RSSA, baselines.WITH_PATCHES, SEARCH, seeds=3),
     "No reconstruction": Method("recipe", settings={"lambda1": 0.0}),
     "No shift": Method("recipe", settings={"shift": 0.0}),
+    "No settling": Method("recipe", settings={"settle": 0.0}),
     "Fixed lambda1": Method("recipe", settings={"keep": 0.0}),
     "Patches from D": Method("recipe", settings={"patches": "d"}),
     "Anchors": Method("recipe", settings={"anchors": True}),
