@@ -805,10 +805,10 @@ class UpConv(nn.Conv2d):
 
 
 def instance_norm(x: Tensor, style: Tensor | None = None) -> Tensor:
-    """With a style (B, 2C), AdaIN. Batch norm of one image at a time is torch's fastest form for channels_last."""
-    shifts, scales = ([None] * len(x),) * 2 if style is None else style.expand(len(x), -1).chunk(2, 1)
-    images = zip(x.split(1), scales, shifts, strict=True)
-    return torch.cat([fn.batch_norm(one, None, None, scale, shift, training=True) for one, scale, shift in images])
+    """With a style (B, 2C), AdaIN. Group norm, with the whole batch as one image, is torch's fastest form."""
+    planes = x.flatten(0, 1)[None]  # (1, B * C, H, W)
+    shift, scale = (None, None) if style is None else map(torch.flatten, style.to(x).expand(len(x), -1).chunk(2, 1))
+    return fn.group_norm(planes, planes.shape[1], scale, shift).view(x.shape)
 
 
 class ResBlock(nn.Module):
