@@ -13,8 +13,8 @@ from torch import Tensor
 from . import launcher, plain
 
 TYPES = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
-ROWS = 8  # of the bias-activation's matrix, per thread
-TILES = {False: (4, 2), True: (8, 1)}  # upfirdn2d's outputs per thread, for channels_last and for NCHW
+ROWS = 16  # of the bias-activation's matrix, per thread
+TILES = {False: (2, 2), True: (8, 2)}  # upfirdn2d's outputs per thread, for channels_last and for NCHW
 
 
 @cache
