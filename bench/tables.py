@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ METHODS = {
     "RSSA": Method("methods", baselines.RSSA, baselines.WITH_PATCHES, SEARCH, seeds=3),
     "No reconstruction": Method("recipe", settings={"lambda1": 0.0}),
     "No shift": Method("recipe", settings={"shift": 0.0}),
-    "No settling": Method("recipe", settings={"settle": 0.0}),
+    "No settling": Method("recipe", settings={"settle": 0.0}, seeds=3),
     "Fixed lambda1": Method("recipe", settings={"keep": 0.0}),
     "Patches from D": Method("recipe", settings={"patches": "d"}),
     "Anchors": Method("recipe", settings={"anchors": True}),
@@ -101,9 +101,10 @@ class Job:
         self.path = study.out / f"{job_name(name, seed)}.json"
         self.stops = sorted({min(stop, options.max_steps) for stop in method.stops})
         settings = pir.recipe(source=options.source, target="", device=options.device, seed=seed, **method.settings)
-        self.trainer = method.trainer(
-            study.G, study.D if method.source_D else None, study.shots[: method.shots], settings
-        )
+        if method.settings is pir.RECIPES["paper"]:  # cut short, its slow average would return mostly the source
+            settings.average **= settings.steps / self.stops[-1]
+        D = study.D if method.source_D else None
+        self.trainer = method.trainer(study.G, D, study.shots[: method.shots], settings)
         self.preparation = speed.seconds(self.trainer.prepare, study.device)
         self.stepper = pir.Stepper(self.trainer.plan, self.trainer.iterate, seed, study.device)
         self.random = torch.cuda.default_generators[study.device.index].clone_state() if self.stepper.stream else None
@@ -138,14 +139,20 @@ class Study:
         path = self.out / f"{name}.json"
         return json.loads(path.read_text()) if path.exists() else None
 
+    @cached_property
+    def scorer(self) -> metrics.Scorer:
+        return self.options.scorer(self.G.size)
+
+    @cached_property
+    def sources(self) -> Tensor:
+        return metrics.draw(self.G, self.z[:200], self.G.size)
+
     def score(self, generate: Callable[[Tensor], Tensor], picture: str, shots: Tensor) -> Scores:
         samples = metrics.draw(generate, self.z, self.G.size)
         pir.grid([pir.shrink(pir.to_float(samples[:12]), 128)]).save(self.out / f"{picture}.png")
         return self.scorer(samples, shots, self.sources)
 
     def train(self) -> None:
-        self.scorer = self.options.scorer(self.G.size)
-        self.sources = metrics.draw(self.G, self.z[:200], self.G.size)
         if not self.read("source"):
             real = metrics.load_folder(self.options.real, self.G.size).to(self.device)
             intra, _ = metrics.intra_lpips(self.scorer.lpips, real, self.shots.to(self.device))
