@@ -13,7 +13,7 @@ import pir
 from pir import setting
 
 SIZE = 192
-SEED, SITTERS = 1, (204, 264, 205, 36, 123, 151, 266, 74, 45, 233)  # picked for their range of pose, hair and age
+SEED, SITTERS = 1, (109, 56, 49, 113, 71, 65, 147, 146, 96, 45)  # picked for their range of pose, hair and age
 
 
 @dataclass(kw_only=True)

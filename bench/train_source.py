@@ -22,7 +22,7 @@ from bench.metrics import load_folder
 from pir import setting
 
 SIZE, Z_DIM, CODE = 64, 128, 64  # a latent is a picture's code, and then random numbers
-G_CHANNELS, D_CHANNELS = [256, 256, 128, 64, 32], [256, 128, 96, 48, 24]  # from 4 px up
+CHANNELS = [256, 256, 128, 64, 32]  # of G and D, from 4 px up
 R1_GAMMA, R1_EVERY = 0.1, 16
 
 
@@ -38,9 +38,9 @@ class Stage(NamedTuple):
 
 
 STAGES = (
-    Stage(0.03, lr=0.02, momentum=0.9),
-    Stage(0.33, lr=0.02, momentum=0.9, lpips=1),
-    Stage(0.66, lr=0.01, momentum=0.5, lpips=1, heads=0.03),
+    Stage(0.01, lr=0.02, momentum=0.9),
+    Stage(0.20, lr=0.02, momentum=0.9, lpips=1),
+    Stage(0.60, lr=0.01, momentum=0.5, lpips=1, heads=0.03, D=0.05),
     Stage(0.88, lr=0.006, momentum=0.5, lpips=1, heads=0.03, D=0.05),
     Stage(1.00, lr=0.002, momentum=0.5, lpips=1, heads=0.03, D=0.05),
 )
@@ -52,8 +52,8 @@ class Options(pir.Options):
 
     source: str = setting(MISSING, "a folder of pictures")
     out: str = setting("runs/source", "the folder for source.pt, samples.png and training.pt")
-    steps: int = setting(12_000, "iterations; the stages are shares of this number", low=1)
-    batch: int = setting(8, "images in each step", low=2, high=1024)
+    steps: int = setting(8_000, "iterations; the stages are shares of this number", low=1)
+    batch: int = setting(64, "images in each step", low=2, high=1024)
 
 
 def emphasis(x: Tensor) -> Tensor:
@@ -143,7 +143,8 @@ class SourceTrainer(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.images, self.options = torch.cat([images, images.flip(3)]), options
-        self.G, self.D = pir.Generator([Z_DIM] * 3, G_CHANNELS), pir.Discriminator(D_CHANNELS)
+        self.data = pir.digest([self.images.cpu()])
+        self.G, self.D = pir.Generator([Z_DIM] * 3, CHANNELS), pir.Discriminator(CHANNELS)
         self.G_ema = copy.deepcopy(self.G).eval()
         self.lpips = pir.LPIPS()
         self.heads = nn.ModuleList(vgg_head(len(head), 3 - i) for i, head in enumerate(self.lpips.heads[1:]))
@@ -172,7 +173,7 @@ class SourceTrainer(nn.Module):
             if name.startswith("mapping") and name.endswith("weight"):
                 nn.init.orthogonal_(p, float(p.std()) * math.sqrt(Z_DIM))
         self.G.get_parameter("mapping.0.weight").mul_(fn.normalize(heed, dim=0) * math.sqrt(Z_DIM))
-        for level in range(len(G_CHANNELS)):
+        for level in range(len(CHANNELS)):
             self.G.get_parameter(f"to_rgbs.{level}.weight").mul_(0.1)
         pir.update_average(self.G_ema, self.G, 0)
 
@@ -214,9 +215,10 @@ class SourceTrainer(nn.Module):
                 (2 * (1 - margins).relu().mean()).backward()  # the hinge loss
             loss -= stage.heads * self.logits(fakes).mean()
         if stage.D:
+            real, fake = augment(real), augment(fake)
             with pir.updating(self.optimisers["D"]):
-                (pir.L_D(self.D(augment(real)), True) + pir.L_D(self.D(augment(fake.detach())), False)).backward()
-            loss += stage.D * pir.L_G(self.D(augment(fake)))
+                (pir.L_D(self.D(real), True) + pir.L_D(self.D(fake.detach()), False)).backward()
+            loss += stage.D * pir.L_G(self.D(fake))
         return loss
 
     def logits(self, features: list[Tensor]) -> Tensor:
@@ -229,9 +231,8 @@ class SourceTrainer(nn.Module):
             raise pir.UserError(f"training is no longer finite at step {step}; the last save is untouched")
         with pir.replacing(out / "training.pt") as path:
             optimisers = [optimiser.state_dict()["state"] for optimiser in self.optimisers.values()]
-            data = pir.digest([self.images.cpu()])
             weights = {key: x for key, x in self.state_dict().items() if not key.startswith("lpips.")}
-            torch.save({"step": step, "data": data, "weights": weights, "optimisers": optimisers}, path)
+            torch.save({"step": step, "data": self.data, "weights": weights, "optimisers": optimisers}, path)
         with pir.replacing(out / "source.pt") as path:
             networks = pir.export_networks(with_unit_weights(self.G_ema), self.D)
             torch.save({net: {key: x.half() for key, x in networks[net].items()} for net in ("g_ema", "d")}, path)
@@ -241,7 +242,7 @@ class SourceTrainer(nn.Module):
     def restore(self, path: Path) -> int:
         with pir.reading(path):
             state = pir.read_checkpoint(path)
-            if state["data"] != pir.digest([self.images.cpu()]):
+            if state["data"] != self.data:
                 raise pir.UserError("this run had other pictures; choose a new --out")
             self.load_state_dict(self.state_dict() | state["weights"])
             for optimiser, saved in zip(self.optimisers.values(), state["optimisers"], strict=True):
