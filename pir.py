@@ -98,9 +98,7 @@ class Settings(Options):
     )
     save_every: float = setting(60.0, "seconds between saves")
 
-    shift: float = setting(
-        1.3, "how far G_T's latents first move toward the pictures; 1 is as far as fits best", high=4
-    )
+    shift: float = setting(1.3, "how far latents first move toward a near domain; 1 is as far as fits best", high=4)
     lr_g: float = setting(0.003, "the generator's learning rate", high=1)
     lr_d: float = setting(0.00188, "the discriminator's learning rate", high=1)
     patches: str = setting("vgg", "whose features the patch-level discriminator reads", choices=("vgg", "d"))
@@ -1204,8 +1202,11 @@ class Trainer(nn.Module):
         s = self.settings
         if s.shift:
             shifted = shift_latents(self.G_S, self.lpips, to_float(self.images[:12]), max(s.batch, 2), s.shift)
-            for G in (self.G_T, self.G_ema):
-                G.load_state_dict(shifted.state_dict())
+            latents = fixed_latents(shifted, 24).split(4)
+            kept = sum(likeness(self.as_batch(self.G_S(z)), self.as_batch(shifted(z))) for z in latents) / len(latents)
+            if kept > 0.3:  # a source that cannot draw the domain only loses its content in trying
+                for G in (self.G_T, self.G_ema):
+                    G.load_state_dict(shifted.state_dict())
         for _ in tqdm(range(s.f_warmup), "Warming up F", leave=False, disable=None):
             x = shrink(self.G_S(self.latents()))
             with updating(self.optimisers["F"]):
@@ -1370,7 +1371,10 @@ class Stepper:
 
 @torch.no_grad()
 def preview(trainer: Trainer) -> Image.Image:
-    """Rows: source, adapted and translated images of the same latents; then the training images."""
+    """Rows: source, adapted and translated images of the same latents; then the training images.
+
+    Also sets the style that F will translate to.
+    """
     G_S, G_ema, F = trainer.G_S, trainer.G_ema, trainer.F
     z = fixed_latents(G_S, 10).split(2)
     G_S.eval()

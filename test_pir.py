@@ -458,6 +458,13 @@ def test_the_shift_moves_g_t_toward_the_pictures_and_keeps_its_variety():
     assert gaps[1] < 0.6 * gaps[0] and after.std(0).mean() > 0.6 * before.std(0).mean()
 
 
+def test_the_bundled_source_is_not_shifted_toward_drawings():
+    root = Path(pir.__file__).parent
+    drawings = pir.read_images(pir.find_images(root / "data/sketches"), 64)
+    trainer = pir.Trainer(*pir.load_networks(root / "ffhq.pt"), drawings, pir.recipe(source="", target="", f_warmup=0))
+    assert trainer.settings.shift and not changes(trainer, trainer.prepare)
+
+
 @pytest.mark.parametrize("strength", [0.5, 2])
 def test_after_the_shift_every_w_is_equally_far_along_it(strength):
     trainer = trainer_for()

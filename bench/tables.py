@@ -50,7 +50,7 @@ METHODS = {
     "RSSA": Method("methods", baselines.RSSA, baselines.WITH_PATCHES, SEARCH, seeds=3),
     "No reconstruction": Method("recipe", settings={"lambda1": 0.0}),
     "No shift": Method("recipe", settings={"shift": 0.0}),
-    "No settling": Method("recipe", settings={"settle": 0.0}, seeds=3),
+    "No settling": Method("recipe", settings={"settle": 0.0}),
     "Fixed lambda1": Method("recipe", settings={"keep": 0.0}),
     "Patches from D": Method("recipe", settings={"patches": "d"}),
     "Anchors": Method("recipe", settings={"anchors": True}),
@@ -249,8 +249,8 @@ def chosen(name: str, curve: list[list[Scores]], budget: float) -> list[tuple[st
 
 def cells(stop: list[Scores]) -> Iterator[str]:
     """Means over the seeds, with the standard deviation where it matters."""
-    for key, digits in dict(steps=0, seconds=0, fid=1, intra=3, balance=2, pairing=2, in_domain=2).items():
-        values = [row[key] for row in stop if key in row]
+    for key, digits in dict(steps=0, seconds=1, fid=1, intra=3, balance=2, pairing=2, in_domain=2).items():
+        values = [row[key] for row in stop if key in row and (row[key] or key != "seconds")]  # 0 if not timed
         text = f"{statistics.mean(values):.{digits}f}" if values else ""
         if len(values) > 1 and key in ("fid", "intra", "pairing", "in_domain"):
             text += f" ± {statistics.stdev(values):.{digits}f}"
