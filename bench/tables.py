@@ -242,7 +242,7 @@ def chosen(name: str, curve: list[list[Scores]], budget: float) -> list[tuple[st
         return [*((", stopped early", stop) for stop in curve[:-1]), ("", curve[-1])]
     best = partial(min, key=partial(mean, key="fid"))
     paired = [stop for stop in curve if mean(stop, "pairing") >= 0.9 and mean(stop, "seconds") <= budget]
-    if not paired or best(paired) is best(curve):
+    if not paired or best(paired) is best(curve) or name == "PIR, paper recipe":
         return [("", best(curve))]
     return [("", best(curve)), (", paired and in time", best(paired))]
 
