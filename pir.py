@@ -803,7 +803,7 @@ class UpConv(nn.Conv2d):
 
 
 def instance_norm(x: Tensor, style: Tensor | None = None) -> Tensor:
-    """With a style (B, 2C), AdaIN. Group norm, with the whole batch as one image, is torch's fastest form."""
+    """With a style (B, 2C), AdaIN. As a group norm of the whole batch, it is one call with a scale per plane."""
     planes = x.flatten(0, 1)[None]  # (1, B * C, H, W)
     shift, scale = (None, None) if style is None else map(torch.flatten, style.to(x).expand(len(x), -1).chunk(2, 1))
     return fn.group_norm(planes, planes.shape[1], scale, shift).view(x.shape)
