@@ -1199,18 +1199,22 @@ class Trainer(nn.Module):
 
     def prepare(self) -> None:
         """Not in the paper: G_T starts nearer the target, and F learns to copy, so that L_rec means something."""
-        s = self.settings
-        if s.shift:
-            shifted = shift_latents(self.G_S, self.lpips, to_float(self.images[:12]), max(s.batch, 2), s.shift)
-            latents = fixed_latents(shifted, 24).split(4)
-            kept = sum(likeness(self.as_batch(self.G_S(z)), self.as_batch(shifted(z))) for z in latents) / len(latents)
-            if kept > 0.3:  # a source that cannot draw the domain only loses its content in trying
-                for G in (self.G_T, self.G_ema):
-                    G.load_state_dict(shifted.state_dict())
-        for _ in tqdm(range(s.f_warmup), "Warming up F", leave=False, disable=None):
+        if self.settings.shift:
+            self.try_shift()
+        for _ in tqdm(range(self.settings.f_warmup), "Warming up F", leave=False, disable=None):
             x = shrink(self.G_S(self.latents()))
             with updating(self.optimisers["F"]):
                 fn.l1_loss(self.F(x, x), x).backward()
+
+    def try_shift(self) -> None:
+        """Keep the shift only if the content survives it. It does not where the source cannot draw the domain."""
+        s = self.settings
+        shifted = shift_latents(self.G_S, self.lpips, to_float(self.images[:12]), max(s.batch, 2), s.shift)
+        latents = fixed_latents(shifted, 24).split(4)
+        kept = sum(likeness(self.as_batch(self.G_S(z)), self.as_batch(shifted(z))) for z in latents) / len(latents)
+        if kept > 0.3:
+            for G in (self.G_T, self.G_ema):
+                G.load_state_dict(shifted.state_dict())
 
     def plan(self, step: int) -> Plan:
         s = self.settings
@@ -1235,9 +1239,12 @@ class Trainer(nn.Module):
             if pair:
                 self.step_F(pair[0], fake.detach())
         else:  # the paper draws fresh ones for each
-            self.step_D(plan, self.fakes(plan)[1].detach())
+            with torch.no_grad():
+                _, fake = self.fakes(plan)
+            self.step_D(plan, fake)
             self.step_G(plan, self.fakes(plan)[1], self.pair() if plan.reconstruct else None)
-        for _ in range(s.f_steps - s.reuse if plan.reconstruct else 0):
+        fresh_steps = s.f_steps - 1 if s.reuse else s.f_steps
+        for _ in range(fresh_steps if plan.reconstruct else 0):
             with torch.no_grad():
                 source, target = self.pair()
             self.step_F(source, target)
