@@ -1103,42 +1103,34 @@ def mix(G: Generator, styles: Tensor, chance: float) -> Tensor:
     return torch.where(after & (torch.rand((), device=device) < chance), fresh, styles)
 
 
-def fit_shift(G: Generator, lpips: LPIPS, pictures: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The move of w that gives G's images the pictures' mean LPIPS features.
-
-    Returns it, a `gauge` such that gauge @ w is how many such moves w has made, and w's mean.
-    """
-    w = G.styles(fixed_latents(G, 4096))[:, 0]
-    _, spreads, axes = (x[:32] for x in torch.linalg.svd((w - w.mean(0)) / math.sqrt(len(w)), full_matrices=False))
-    wanted = [x.float().mean(0) for x in lpips.features(torch.cat([pictures, pictures.flip(3)]))]
-    amounts = torch.zeros_like(spreads)  # along w's principal axes, in standard deviations
-    optimiser = adam([amounts], 0.15, (0.9, 0.99))
-    for lr in tqdm(np.linspace(0.15, 0, 60, endpoint=False), "Shifting w", leave=False, disable=None):
-        optimiser.param_groups[0]["lr"] = float(lr)
-        with updating(optimiser):
-            images = G.synthesise(G.styles(torch.randn(batch, G.z_dim, device=w.device)) + amounts * spreads @ axes)
-            errors = [x.float() - mean for x, mean in zip(lpips.features(images), wanted, strict=True)]
-            # Only products of two different images' errors count, so that variety costs nothing.
-            gap = sum(x.sum(0).square().sum() - x.square().sum() for x in errors) / (batch * (batch - 1))
-            (gap + 0.0005 * amounts.square().sum()).backward()
-
-    return amounts * spreads @ axes, amounts / (spreads * amounts.square().sum() + 1e-12) @ axes, w.mean(0)
-
-
-def shift_latents(G: Generator, lpips: LPIPS, pictures: Tensor, batch: int, strength: float) -> Generator:
+def fit_shift(G: Generator, lpips: LPIPS, pictures: Tensor, batch: int) -> Tensor | None:
     """Not in the paper: a generator of faces knows the shape of a baby's better than ten pictures can teach it.
 
-    In this copy of G, each layer's affine first turns w into w + (strength - gauge @ (w - mean)) * move.
-    So every w ends equally far along the move, and the old arrive where the young do.
+    Returns the move of z that gives G's images the pictures' mean LPIPS features, to within that mean's own
+    standard error. None means that no move does: the domain is too far for G to draw.
     """
-    move, gauge, mean = fit_shift(G, lpips, pictures, batch)
-    G = copy.deepcopy(G)
-    for affine in (layer.get_submodule("affine") for layer in (*G.convs, *G.to_rgbs)):
-        assert isinstance(affine, Linear)
-        style_move = affine.weight @ move
-        affine.bias.add_(affine.gain * style_move * (strength + gauge @ mean))
-        affine.weight.sub_(torch.outer(style_move, gauge))
-    return G
+    moments = [torch.var_mean(x.float(), 0) for x in lpips.features(torch.cat([pictures, pictures.flip(3)]))]
+    move, gaps = pictures.new_zeros(G.z_dim, requires_grad=True), []
+    for length in tqdm(np.linspace(0.7, 0, 60, endpoint=False), "Shifting z", leave=False, disable=None):
+        features = lpips.features(G(torch.randn(batch, G.z_dim, device=move.device) + move))
+        errors = [x.float() - mean for x, (_, mean) in zip(features, moments, strict=True)]
+        # Only products of two different images' errors count, so that variety costs nothing.
+        gap = torch.stack([x.sum(0).square().sum() - x.square().sum() for x in errors]).sum() / (batch * (batch - 1))
+        (gradient,) = torch.autograd.grad(gap + 0.0005 * move.square().sum(), move)
+        move.detach().sub_(length * fn.normalize(gradient, dim=0))
+        gaps.append(gap.detach())
+    # Two or three pictures have so large an error that any domain would pass.
+    squared_error = sum(variance.sum() for variance, _ in moments) / max(len(pictures), 8)
+    return move.detach() if sum(gaps[-30:]) / 30 < squared_error else None
+
+
+@torch.no_grad()
+def shift_latents(G: Generator, move: Tensor) -> None:
+    """Have G's first layer replace z's part along `move` by `move`, so that the old arrive where the young do."""
+    first, direction = G.mapping[0], fn.normalize(move, dim=0)
+    assert isinstance(first, Linear)
+    first.bias.add_(first.gain / first.rate * first.weight @ move)
+    first.weight.sub_(torch.outer(first.weight @ direction, direction))
 
 
 def real_batch(images: Tensor, batch: int) -> Tensor:
@@ -1165,6 +1157,7 @@ class Plan(NamedTuple):
 class Trainer(nn.Module):
     """Eq. 3, by alternating steps of D, G_T and F."""
 
+    FLOOR, CEILING = 0.01, 8  # of lambda1, as multiples of its setting
     anchors: Tensor
     lambda1: Tensor
     mean_length: Tensor
@@ -1199,22 +1192,15 @@ class Trainer(nn.Module):
 
     def prepare(self) -> None:
         """Not in the paper: G_T starts nearer the target, and F learns to copy, so that L_rec means something."""
-        if self.settings.shift:
-            self.try_shift()
-        for _ in tqdm(range(self.settings.f_warmup), "Warming up F", leave=False, disable=None):
+        s, pictures = self.settings, to_float(self.images[:12])
+        if s.shift and (move := fit_shift(self.G_S, self.lpips, pictures, max(s.batch, 2))) is not None:
+            shift_latents(self.G_T, s.shift * move)
+            shift_latents(self.G_ema, s.shift * move)
+            self.lambda1 *= self.FLOOR if s.keep else 1  # little is left to learn, so `settle` from the start
+        for _ in tqdm(range(s.f_warmup), "Warming up F", leave=False, disable=None):
             x = shrink(self.G_S(self.latents()))
             with updating(self.optimisers["F"]):
                 fn.l1_loss(self.F(x, x), x).backward()
-
-    def try_shift(self) -> None:
-        """Keep the shift only if the content survives it. It does not where the source cannot draw the domain."""
-        s = self.settings
-        shifted = shift_latents(self.G_S, self.lpips, to_float(self.images[:12]), max(s.batch, 2), s.shift)
-        latents = fixed_latents(shifted, 24).split(4)
-        kept = sum(likeness(self.as_batch(self.G_S(z)), self.as_batch(shifted(z))) for z in latents) / len(latents)
-        if kept > 0.3:
-            for G in (self.G_T, self.G_ema):
-                G.load_state_dict(shifted.state_dict())
 
     def plan(self, step: int) -> Plan:
         s = self.settings
@@ -1287,11 +1273,11 @@ class Trainer(nn.Module):
         return L_rec(self.F, self.lpips, encode(self.F, source), encode(self.F, target))
 
     def steer(self, likeness: Tensor) -> None:
-        """Not in the paper: sketches need ten times the lambda1 that babies do, so raise it while content slips."""
+        """Not in the paper: no one lambda1 suits both sketches and babies, so raise it while content slips."""
         s = self.settings
         if s.keep and s.batch > 1:  # a single image has no others to differ from
             self.lambda1.mul_((s.keep - likeness).clamp(-0.1, 0.1).mul(0.5).exp())
-            self.lambda1.clamp_(s.lambda1 / 16, s.lambda1 * 8)
+            self.lambda1.clamp_(s.lambda1 * self.FLOOR, s.lambda1 * self.CEILING)
         self.losses["likeness"].lerp_(likeness, 0.1)
         self.losses["lambda1"].copy_(self.lambda1)
 

@@ -442,40 +442,51 @@ def test_the_papers_schedule_and_anchors():
     assert 0 < anchored.min() < anchored.max() < 1 < free.min()
 
 
-def test_the_shift_moves_g_t_toward_the_pictures_and_keeps_its_variety():
-    trainer = trainer_for(shift=1, batch=4)
-    G, z = trainer.G_S.eval(), torch.randn(64, 12)
-    w = G.styles(z)
-    move = w[w[:, 0, 0].argmax()] - w.mean(0)
-    trainer.images = pir.to_bytes(G.synthesise(w[:12] + move))
-
-    def mean_features(images):
-        return [x.mean(0, keepdim=True) for x in trainer.lpips.features(torch.cat([images, images.flip(3)]))]
-
-    assert networks_in(changes(trainer, trainer.prepare)) == {"G_T", "G_ema", "F"}
-    before, after = G(z), trainer.G_ema(z)
-    gaps = [trainer.lpips(mean_features(x), mean_features(pir.to_float(trainer.images))) for x in (before, after)]
-    assert gaps[1] < 0.6 * gaps[0] and after.std(0).mean() > 0.6 * before.std(0).mean()
+def bundled_trainer(pictures):
+    G, D = pir.load_networks(Path(pir.__file__).with_name("ffhq.pt"))
+    return pir.Trainer(G, D, pictures(G), pir.recipe(source="", target="", device="cpu", f_warmup=0))
 
 
-def test_the_bundled_source_is_not_shifted_toward_drawings():
-    root = Path(pir.__file__).parent
-    drawings = pir.read_images(pir.find_images(root / "data/sketches"), 64)
-    trainer = pir.Trainer(*pir.load_networks(root / "ffhq.pt"), drawings, pir.recipe(source="", target="", f_warmup=0))
+def bright_faces(G, count):
+    """A near domain: the brightest twentieth of the source's own faces."""
+    with torch.no_grad():
+        images = G(pir.fixed_latents(G, 20 * count, seed=1))
+    return pir.to_bytes(images[images.mean((1, 2, 3)).topk(count).indices])
+
+
+def test_a_near_domain_is_shifted_to_with_its_variety_and_then_trained_gently():
+    trainer = bundled_trainer(partial(bright_faces, count=10))
+    assert networks_in(changes(trainer, trainer.prepare)) == {"G_T", "G_ema"}
+    z = pir.fixed_latents(trainer.G_S, 32)
+    before, after, wanted = trainer.G_S.eval()(z), trainer.G_ema(z), pir.to_float(trainer.images)
+    assert abs(after.mean() - wanted.mean()) < 0.5 * abs(before.mean() - wanted.mean())
+    assert after.std(0).mean() > 0.7 * before.std(0).mean()
+    assert float(trainer.lambda1) == pytest.approx(trainer.settings.lambda1 / 100)
+
+
+def drawings(G):
+    return pir.read_images(pir.find_images(Path(pir.__file__).parent / "data/sketches"), G.size)
+
+
+@pytest.mark.parametrize("pictures", [drawings, partial(bright_faces, count=1)], ids=["far", "too few to tell"])
+def test_other_domains_are_not_shifted_to(pictures):
+    trainer = bundled_trainer(pictures)
     assert trainer.settings.shift and not changes(trainer, trainer.prepare)
 
 
-@pytest.mark.parametrize("strength", [0.5, 2])
-def test_after_the_shift_every_w_is_equally_far_along_it(strength):
-    trainer = trainer_for()
-    G = trainer.G_S
-    shifted = pir.shift_latents(G, trainer.lpips, pir.to_float(trainer.images), 2, strength)
-    w = G.styles(pir.fixed_latents(G, 4096))[:, 0].double()
-    before, after = (torch.cat([c.affine.double()(w) for c in g.convs], 1) for g in (G, shifted))
-    move = (after - before).mean(0)
-    along = (after - before) @ move / move.square().sum()
-    assert_near(after - before, along[:, None] * move, 1e-3)  # each w moves along one line
-    assert (after - after.mean(0)).T.matmul(along - along.mean()).norm() < 1e-3 * len(w) * move.norm()
+def test_a_shift_leaves_a_fixed_lambda1_alone(monkeypatch):
+    monkeypatch.setattr(pir, "fit_shift", lambda *arguments: torch.ones(12))
+    trainer = trainer_for(shift=1, keep=0)
+    changed = changes(trainer, trainer.prepare)
+    assert "G_T" in networks_in(changed) and "lambda1" not in changed
+
+
+def test_the_shift_replaces_the_part_of_z_along_it():
+    (G, _), z, move = tiny_networks(), fn.normalize(torch.randn(5, 12)) * 12**0.5, torch.randn(12)
+    expected = G.mapping(z + (1 - z @ move / (move @ move))[:, None] * move)
+    assert not torch.allclose(G.styles(z)[:, 0], expected, atol=0.01)
+    pir.shift_latents(G, move)
+    assert_near(G.styles(z)[:, 0], expected, 1e-5)
 
 
 def test_likeness_is_blind_to_a_common_style_and_not_to_content():

@@ -48,8 +48,9 @@ METHODS = {
     "MineGAN": Method("methods", baselines.MineGAN, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
     "CDC": Method("methods", baselines.CDC, baselines.WITH_PATCHES, SEARCH, seeds=3),
     "RSSA": Method("methods", baselines.RSSA, baselines.WITH_PATCHES, SEARCH, seeds=3),
-    "No reconstruction": Method("recipe", settings={"lambda1": 0.0}),
+    "No reconstruction": Method("recipe", settings={"lambda1": 1e-9}),  # at 0, G_T's rate would not follow it
     "No shift": Method("recipe", settings={"shift": 0.0}),
+    "The shift alone": Method("recipe", settings={"lr_g": 0.0}, stops=(1,)),
     "No settling": Method("recipe", settings={"settle": 0.0}),
     "Fixed lambda1": Method("recipe", settings={"keep": 0.0}),
     "Patches from D": Method("recipe", settings={"patches": "d"}),
