@@ -1073,7 +1073,10 @@ def updating(optimiser: torch.optim.Optimizer) -> Iterator[None]:
 
 @contextmanager
 def gathering() -> Iterator[Callable[[Batch], Batch]]:
-    """Yields `cut`. Gradients collect at a batch that was cut, and go on together when the block ends."""
+    """Lets several losses call backward() in turn, for the memory, while G_T is backpropagated only once.
+
+    Yields `cut`, which detaches a batch. Gradients collect there, and go on into G_T when the block ends.
+    """
     cuts: list[tuple[Tensor, Tensor]] = []
 
     def cut(batch: Batch) -> Batch:
@@ -1196,7 +1199,7 @@ class Trainer(nn.Module):
         if s.shift and (move := fit_shift(self.G_S, self.lpips, pictures, max(s.batch, 2))) is not None:
             shift_latents(self.G_T, s.shift * move)
             shift_latents(self.G_ema, s.shift * move)
-            self.lambda1 *= self.FLOOR if s.keep else 1  # little is left to learn, so `settle` from the start
+            self.lambda1 *= self.FLOOR if s.keep else 1  # the domain is near, so G_T's steps are small from the start
         for _ in tqdm(range(s.f_warmup), "Warming up F", leave=False, disable=None):
             x = shrink(self.G_S(self.latents()))
             with updating(self.optimisers["F"]):
