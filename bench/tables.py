@@ -39,7 +39,7 @@ class Method:
 
 SEARCH = (200, 600, 1200, 2400)
 METHODS = {
-    "PIR, default": Method("methods", stops=(pir.Settings.steps // 5, pir.Settings.steps), seeds=3),
+    "PIR, default": Method("methods", stops=(100, 350, pir.Settings.steps), seeds=3),
     "PIR, paper recipe": Method(
         "methods", settings=pir.RECIPES["paper"], stops=(100, 200, 500, 1000, 2000, 3000, 5000)
     ),
