@@ -8,20 +8,25 @@ from torch.nn import functional as fn
 import pir
 
 
+class PlainLPIPS(pir.Trainer):
+    """No translator: LPIPS between G_S(z) and G_T(z), once for each of eq. 1 and 2."""
+
+    def content_loss(self, S: pir.Batch, T: pir.Batch) -> Tensor:
+        return 2 * self.lpips(S.features, T.features)
+
+
 class SourceOnly(pir.Trainer):
     """Eq. 1 without eq. 2."""
 
-    order = 1
-
-    def content_loss(self, source: pir.Batch, target: pir.Batch) -> Tensor:
-        wanted, other = (pir.encode(self.F, batch) for batch in (source, target)[:: self.order])
-        return pir.reconstruction(self.F, self.lpips, (other, wanted))
+    def content_loss(self, S: pir.Batch, T: pir.Batch) -> Tensor:
+        return pir.reconstruction(self.F, self.lpips, S, T, "TS")
 
 
-class TargetOnly(SourceOnly):
+class TargetOnly(pir.Trainer):
     """Eq. 2 without eq. 1."""
 
-    order = -1
+    def content_loss(self, S: pir.Batch, T: pir.Batch) -> Tensor:
+        return pir.reconstruction(self.F, self.lpips, S, T, "ST")
 
 
 class L1Images(pir.Trainer):
@@ -31,14 +36,14 @@ class L1Images(pir.Trainer):
         return fn.l1_loss(rebuilt, wanted)
 
     def term(self, pair: tuple[pir.Batch, pir.Batch], content: int, style: int) -> Tensor:
-        x, y = pir.shrink(pair[content].images), pir.shrink(pair[style].images)
+        x, y = pair[content].images, pair[style].images
         return self.error(self.F(x, y), y, style == 0)
 
-    def content_loss(self, source: pir.Batch, target: pir.Batch) -> Tensor:
-        return self.term((source, target), 1, 0) + self.term((source, target), 0, 1)
+    def content_loss(self, S: pir.Batch, T: pir.Batch) -> Tensor:
+        return self.term((S, T), 1, 0) + self.term((S, T), 0, 1)
 
-    def translator_loss(self, source: pir.Batch, target: pir.Batch) -> Tensor:
-        return self.content_loss(source, target) + self.term((source, target), 0, 0) + self.term((source, target), 1, 1)
+    def translator_loss(self, S: pir.Batch, T: pir.Batch) -> Tensor:
+        return self.content_loss(S, T) + self.term((S, T), 0, 0) + self.term((S, T), 1, 1)
 
 
 class L1Codes(L1Images):
@@ -55,4 +60,4 @@ class Adversarial(L1Images):
         self.D_S = copy.deepcopy(self.D)
 
     def error(self, rebuilt: Tensor, wanted: Tensor, is_source: bool) -> Tensor:
-        return pir.L_G((self.D_S if is_source else self.D)(fn.interpolate(rebuilt, self.G_S.size)))
+        return pir.L_G([(self.D_S if is_source else self.D)(fn.interpolate(rebuilt, self.D.size))])

@@ -11,13 +11,29 @@ from torch import Tensor, nn
 from torch.nn import functional as fn
 
 import pir
+from stylegan2_ops.pictures import to_float
 
-# They share the paper's StyleGAN2 settings. They never reconstruct, and their average is scaled to short runs.
-WITH_PATCHES = pir.RECIPES["paper"] | {"rec_every": 10**9, "f_width": 1, "average": 0.98}
-IMAGE_LEVEL_ONLY = WITH_PATCHES | {"image_every": 1, "anchors": False}
+# They share the paper's StyleGAN2 settings. They have no translator, and their average is scaled to short runs.
+OWN_LOSS: dict[str, Any] = dict(rec_every=1, f_steps=0, f_width=1, lambda1=1.0, keep=0.0)
+WITH_PATCHES = OWN_LOSS | dict(recipe="paper", average=0.98)
+IMAGE_LEVEL_ONLY = WITH_PATCHES | dict(image_every=1, anchors=False)
 
 
-class FreezeD(pir.Trainer):
+class FineTuning(pir.Trainer):
+    """The adversarial loss alone. The other rivals build on this, so none spends time on pairs or the likeness."""
+
+    def batches(self, plan: pir.Plan) -> Any:
+        real, fake, _ = super().batches(plan._replace(reconstruct=False))
+        return real, fake, lambda: (None, None)
+
+    def content_loss(self, S: Any, T: Any) -> Tensor:
+        return self.lambda1.new_zeros(())
+
+    def steer(self) -> None:
+        pass
+
+
+class FreezeD(FineTuning):
     """Mo et al. 2020: D's blocks above 32 px stay as they are."""
 
     def prepare(self) -> None:
@@ -25,7 +41,7 @@ class FreezeD(pir.Trainer):
         self.optimisers["D"].param_groups[0]["params"] = list(late.parameters())
 
 
-class MineGAN(pir.Trainer):
+class MineGAN(FineTuning):
     """Wang et al. 2020: an MLP before the mapping. First it trains alone against D, then everything does."""
 
     mining_steps = 100
@@ -33,8 +49,8 @@ class MineGAN(pir.Trainer):
     def prepare(self) -> None:
         n = self.G_T.z_dim
         self.miner = nn.Sequential(pir.Linear(n, n, activate=True), pir.Linear(n, n), nn.RMSNorm(n, None, False))
-        self.G_T.mapping.insert(0, self.miner.to(self.device))
-        self.G_ema.mapping.insert(0, copy.deepcopy(self.miner).requires_grad_(False))
+        self.G_T.mapping.insert(0, self.miner.requires_grad_(False).to(self.device))
+        self.G_ema.mapping.insert(0, copy.deepcopy(self.miner))
         self.mining_adam = pir.adam(self.miner.parameters(), self.settings.lr_g, (0.0, 0.992))
         self.full_adam = pir.adam(self.G_T.parameters(), self.settings.lr_g, (0.0, 0.992))
 
@@ -43,8 +59,6 @@ class MineGAN(pir.Trainer):
 
     def iterate(self, plan: Any) -> None:
         plan, mining = plan
-        self.G_T.requires_grad_(not mining)
-        self.miner.requires_grad_(True)
         self.optimisers["G"] = self.mining_adam if mining else self.full_adam
         super().iterate(plan)
 
@@ -72,15 +86,15 @@ def distance_consistency(source: list[Tensor], target: list[Tensor], layers: Ten
     return fn.kl_div(log_softmax(target), log_softmax(source), reduction="none", log_target=True).mean()
 
 
-class CDC(pir.Trainer):
+class CDC(FineTuning):
     """Ojha et al. 2021: cross-domain distance consistency in place of L_rec."""
 
-    def keep_content(self, pair: Any) -> None:
+    def content_loss(self, S: Any, T: Any) -> Tensor:
         z = self.latents()
         source = activations(self.G_S, self.G_S.styles(z))
         target = activations(self.G_T, self.G_T.styles(z))
         layers = torch.randint(1, len(source), (len(z),), device=self.device)
-        self.minimise("rec", [1000 * distance_consistency(source, target, layers)])
+        return 1000 * distance_consistency(source, target, layers)
 
 
 def windows(x: Tensor, n: int) -> Tensor:
@@ -107,30 +121,15 @@ def disturbance_correlation(source: Tensor, target: Tensor, n: int) -> Tensor:
     return torch.stack(terms).mean() * s.shape[2]
 
 
-def invert(G: pir.Generator, lpips: pir.LPIPS, images: Tensor, steps: int) -> Tensor:
-    """For each uint8 image, a w that draws it roughly: (N, w_dim)."""
-    w = G.styles(pir.fixed_latents(G, 4096))[:, 0]
-    mean, directions = w.mean(0), (w - w.mean(0))[:256] / 16
-    amounts = w.new_zeros(len(images), 256)
-    optimiser = pir.adam([amounts], 0.1, (0.9, 0.99))
-    parts = [slice(i, i + 5) for i in range(0, len(images), 5)]  # few at a time, for the memory
-    wanted = [lpips.features(pir.to_float(images[part])) for part in parts]
-    for _ in range(steps):
-        with pir.updating(optimiser):
-            for part, features in zip(parts, wanted, strict=True):
-                styles = (mean + amounts[part] @ directions)[:, None].expand(-1, G.n_styles, -1)
-                lpips(lpips.features(G.synthesise(styles)), features).backward()
-    return mean + amounts @ directions
-
-
-class RSSA(pir.Trainer):
+class RSSA(FineTuning):
     """Xiao et al. 2022: two structural losses, and styles pulled toward the span of the inverted pictures."""
 
-    inversion_steps = 100
+    inversion_steps = 80
     pulls = (0, 0, 0, 0.05, 0.05, 0.05, 0.05, 0.45, 0.45, 0.65, 0.65, 0.85, 0.85, 0.85)  # by layer, at 256 px
 
     def prepare(self) -> None:
-        basis = torch.linalg.qr(invert(self.G_S, self.lpips, self.images, self.inversion_steps).T).Q
+        fits = [pir.invert(self.G_S, self.lpips, to_float(x), self.inversion_steps) for x in self.images.split(5)]
+        basis = torch.linalg.qr(torch.cat([self.G_S.styles(z) + offsets for z, offsets in fits]).mean(1).T).Q
         n = self.G_S.n_styles
         pulls = basis.new_tensor([self.pulls[round(i * 13 / (n - 1))] for i in range(n)])[:, None]
 
@@ -148,7 +147,7 @@ class RSSA(pir.Trainer):
         plan, self.disturb = plan
         super().iterate(plan)
 
-    def keep_content(self, pair: Any) -> None:
+    def content_loss(self, S: Any, T: Any) -> Tensor:
         def layers(z: Tensor) -> list[tuple[Tensor, Tensor]]:
             return list(zip(*(activations(G, G.styles(z)) for G in (self.G_S, self.G_T)), strict=True))
 
@@ -157,4 +156,4 @@ class RSSA(pir.Trainer):
         if self.disturb:
             for s, t in layers(0.85 * self.latents()[:1] + 0.15 * self.latents())[:-2]:
                 terms.append(0.4 * disturbance_correlation(s, t, 4 if s.shape[-1] >= max(size // 4, 8) else 1))
-        self.minimise("rec", [torch.stack(terms).sum()])
+        return torch.stack(terms).sum()

@@ -10,7 +10,9 @@ from torch.nn import functional as fn
 from torchvision.transforms.functional import gaussian_blur, rgb_to_grayscale
 
 import pir
-from pir import setting
+from stylegan2_ops.files import new_files
+from stylegan2_ops.options import one_line_errors, parse, setting
+from stylegan2_ops.pictures import write_images
 
 SIZE = 192
 SEED, SITTERS = 1, (109, 56, 49, 113, 71, 65, 147, 146, 96, 45)  # picked for their range of pose, hair and age
@@ -53,9 +55,9 @@ def main(options: Options) -> None:
     G, _ = pir.load_networks(options.source)
     faces = G(pir.fixed_latents(G, max(SITTERS) + 1, SEED)[list(SITTERS)], truncation=0.8)
     torch.manual_seed(0)
-    pir.write_images([pencil(faces)], pir.new_files(options.out, [f"{i}.png" for i in range(len(faces))]))
+    write_images([pencil(faces)], new_files(options.out, [f"{i}.png" for i in range(len(faces))]))
 
 
 if __name__ == "__main__":
-    with pir.one_line_errors():
-        main(Options(**pir.parse(Options, sys.argv[1:])))
+    with one_line_errors():
+        main(Options(**parse(Options, sys.argv[1:])))

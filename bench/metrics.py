@@ -14,7 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional as fn
 
 import pir
-from pir import setting
+from stylegan2_ops.checkpoints import pretrained
+from stylegan2_ops.devices import batch_size, choose_device, keep_freed_memory
+from stylegan2_ops.files import UserError
+from stylegan2_ops.options import one_line_errors, parse, setting
+from stylegan2_ops.pictures import MAX_IMAGES, find_images, read_images, to_bytes, to_float
+from stylegan2_ops.runs import digest
 
 INCEPTION = {"repo_id": "timm/inception_v3.tv_in1k", "revision": "393d84cc85c467d8fbc0dc81a65c04e87a32572c"}
 
@@ -28,15 +33,16 @@ def inception(weights_file: str = "") -> nn.Module:
             network = fid.fid_inception_v3()
     else:
         network = torchvision.models.inception_v3(init_weights=False, aux_logits=False)
-        network.load_state_dict({k: x for k, x in pir.pretrained(**INCEPTION).items() if "AuxLogits" not in k})
+        network.load_state_dict({k: x for k, x in pretrained(**INCEPTION).items() if "AuxLogits" not in k})
     network.fc = nn.Identity()
     return network.eval().requires_grad_(False)
 
 
 def frechet_distance(a: Tensor, b: Tensor) -> float:
     """Between Gaussians fitted to two sets of rows. Exact however few rows there are."""
-    means = (a.double().mean(0) - b.double().mean(0)).square().sum()
-    a, b = ((x.double() - x.double().mean(0)) / math.sqrt(len(x) - 1) for x in (a, b))
+    a, b = a.cpu().double(), b.cpu().double()  # a Mac's GPU has no float64
+    means = (a.mean(0) - b.mean(0)).square().sum()
+    a, b = ((x - x.mean(0)) / math.sqrt(len(x) - 1) for x in (a, b))
     if min(len(a), len(b)) > a.shape[1]:  # the same covariances from fewer rows
         a, b = torch.linalg.qr(a, "r").R, torch.linalg.qr(b, "r").R
     cross = a @ b.T
@@ -47,8 +53,7 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
 
 def lpips_vectors(lpips: pir.LPIPS, images: Tensor) -> Tensor:
     """One row for each uint8 image. LPIPS is the squared distance between rows."""
-    parts = (lpips.features(pir.to_float(part)) for part in images.split(25))
-    return torch.cat([torch.cat([layer.flatten(1) for layer in part], 1) for part in parts]).float()
+    return torch.cat([pir.as_rows(lpips.features(pir.shrink(to_float(part), 256))) for part in images.split(10)])
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
@@ -86,7 +91,7 @@ def fit_probe(target: Tensor, source: Tensor) -> Callable[[Tensor], Tensor]:
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        value = pir.L_D(logits(target), True) + pir.L_D(logits(source), False) + 0.01 * weight.square().sum()
+        value = pir.L_D([logits(target)], True) + pir.L_D([logits(source)], False) + 0.01 * weight.square().sum()
         value.backward()
         return value
 
@@ -97,7 +102,7 @@ def fit_probe(target: Tensor, source: Tensor) -> Callable[[Tensor], Tensor]:
 @torch.no_grad()
 def draw(generate: Callable[[Tensor], Tensor], z: Tensor, size: int) -> Tensor:
     """Images as `sample` would save them."""
-    return torch.cat([pir.to_bytes(generate(part)) for part in z.split(pir.batch_size(size, z.device))])
+    return torch.cat([to_bytes(generate(part)) for part in z.split(batch_size(size, z.device))])
 
 
 class Scorer:
@@ -107,18 +112,18 @@ class Scorer:
         self, real: Tensor, others: Tensor | None, device: torch.device, weights_file: str = "", rough: bool = False
     ) -> None:
         self.device, self.rough, self.lpips = device, rough, pir.LPIPS().to(device)
-        self.lpips.vgg.to(torch.bfloat16 if rough else torch.float32, memory_format=torch.channels_last)
+        self.lpips.vgg.to(torch.bfloat16 if rough else torch.float32)
         self.inception = inception(weights_file).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.real, self.probe = self.features(real), None
         if others is not None:  # the target may be a part of the source's domain, as babies are of faces
-            known = {pir.digest([image]) for image in real}
-            others = others[[pir.digest([image]) not in known for image in others]]
+            known = {digest([image]) for image in real}
+            others = others[[digest([image]) not in known for image in others]]
             self.probe = fit_probe(self.real, self.features(others[:2000]))
 
     @torch.no_grad()
     def features(self, images: Tensor) -> Tensor:
         parts = images.to(self.device).split(250 if self.device.type == "cuda" else 8)
-        resized = (fn.interpolate(pir.to_float(part), 299, mode="bilinear") for part in parts)
+        resized = (fn.interpolate(to_float(part), 299, mode="bilinear") for part in parts)
         with torch.autocast(self.device.type, torch.bfloat16, self.rough):
             return torch.cat([self.inception(pir.channels_last(part, torch.float32)) for part in resized]).float()
 
@@ -138,22 +143,22 @@ class Scorer:
 
 
 def load_folder(folder: str, size: int) -> Tensor:
-    return pir.read_images(pir.find_images(folder), size)
+    return read_images(find_images(folder), size)
 
 
 @dataclass(kw_only=True)
 class ScoringOptions(pir.Options):
     real: str = setting(MISSING, "all the pictures of the target domain, for FID")
     others: str = setting("", "real pictures of the source's domain, for the in-domain share")
-    samples: int = setting(5000, "how many samples", low=2, high=pir.MAX_IMAGES)
+    samples: int = setting(5000, "how many samples", low=2, high=MAX_IMAGES)
     inception: str = setting("", "pytorch-fid's weights file, in place of torchvision's weights")
     rough: bool = setting(False, "take features in bfloat16, which is faster where the hardware has it")
 
     def scorer(self, size: int) -> Scorer:
         real, others = load_folder(self.real, size), load_folder(self.others, size) if self.others else None
         if len(real) < 2:
-            raise pir.UserError("--real needs two pictures or more")
-        return Scorer(real, others, pir.choose_device(self.device), self.inception, self.rough)
+            raise UserError("--real needs two pictures or more")
+        return Scorer(real, others, choose_device(self.device), self.inception, self.rough)
 
 
 @dataclass(kw_only=True)
@@ -165,8 +170,8 @@ class Options(ScoringOptions):
 
 
 def main(options: Options) -> None:
-    pir.keep_freed_memory()
-    G = pir.load_networks(options.source)[0].to(pir.choose_device(options.device))
+    keep_freed_memory()
+    G = pir.load_networks(options.source)[0].to(choose_device(options.device))
     z, sources = pir.fixed_latents(G, options.samples), None
     if options.original:
         sources = draw(pir.load_networks(options.original)[0].to(z.device), z[:200], G.size)
@@ -176,5 +181,5 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    with pir.one_line_errors():
-        main(Options(**pir.parse(Options, sys.argv[1:])))
+    with one_line_errors():
+        main(Options(**parse(Options, sys.argv[1:])))

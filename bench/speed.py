@@ -13,6 +13,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,13 +21,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import pir
-from pir import setting
-from stylegan2_ops import backend, kernels, plain
+from stylegan2_ops import backend, checkpoints, kernels, plain
+from stylegan2_ops.devices import batch_size, choose_device, keep_freed_memory
+from stylegan2_ops.files import UserError
+from stylegan2_ops.options import one_line_errors, parse, setting
+from stylegan2_ops.replay import Stepper
 
 WORK: dict[str, dict[str, Any]] = {
     "fast": {},
-    "paper": pir.RECIPES["paper"],
-    "release": pir.RECIPES["paper"] | {"f_steps": 2},  # what the authors' code does in an iteration
+    "paper": {"recipe": "paper"},
+    "release": {"recipe": "paper", "f_steps": 2},  # what the authors' code does in an iteration
 }
 CYCLE = 16  # iterations after which every recipe's schedule repeats
 
@@ -35,8 +39,8 @@ CYCLE = 16  # iterations after which every recipe's schedule repeats
 class Options(pir.Options):
     """Time pir.py on one device."""
 
-    source: str = setting("256", "checkpoints, or sizes for a full-width random StyleGAN2, with commas between")
-    parts: str = setting("ops,fast,paper,release,sample", "what to time")
+    source: str = setting("256", "checkpoints, or sizes such as 1024 and 256half for random weights; commas between")
+    parts: str = setting("ops,fast,paper,release,sample", "what to time; `run` is a whole default run")
     precision: str = setting("auto", "one or more of auto, float32 and bfloat16")
     iterations: int = setting(CYCLE, "how many to time; fewer than 16 leave out R1", low=1)
 
@@ -54,8 +58,9 @@ class FlopCounter(TorchDispatchMode):
 
 
 def networks(source: str) -> tuple[pir.Generator, pir.Discriminator]:
-    if source.isdigit():
-        channels = [min(32768 >> level, 512) for level in range(2, int(source).bit_length())]
+    if source.removesuffix("half").isdigit():
+        size, base = int(source.removesuffix("half")), 16384 if source.endswith("half") else 32768
+        channels = [min(base >> level, 512) for level in range(2, size.bit_length())]
         return pir.Generator([512] * 9, channels), pir.Discriminator(channels)
     G, D = pir.load_networks(source)
     return G, D or pir.Discriminator(G.channels)
@@ -96,14 +101,30 @@ def op_rows(device: torch.device) -> Iterator[list[str]]:
             yield [name, str(dtype)[6:], layout, f"{fast * 1e3:.2f}", f"{slow / fast:.1f}x", f"{share:.0%}"]
 
 
+def peak_gigabytes(device: torch.device) -> str:
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return f"{(torch.cuda.max_memory_reserved() if device.type == 'cuda' else host) / 1e9:.1f}"
+
+
+def run_row(options: Options, source: str, precision: str) -> list[str]:
+    """The whole default command but Python's start, on the bundled drawings."""
+    keep_freed_memory()
+    device, drawings = choose_device(options.device), Path(__file__).parents[1] / "data/sketches"
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        torch.save(checkpoints.export(*networks(source)), f"{folder}/g.pt")
+        settings = dict(out=f"{folder}/run", device=options.device, precision=precision)
+        taken = seconds(lambda: pir.adapt(f"{folder}/g.pt", drawings, trainer=pir.Trainer, **settings), device)
+    return [source, precision, f"{taken:.0f}", peak_gigabytes(device)]
+
+
 def iteration_row(options: Options, source: str, work: str, precision: str) -> list[str]:
-    pir.keep_freed_memory()
+    keep_freed_memory()
     G, D = networks(source)
     images = torch.randint(256, (10, 3, G.size, G.size), dtype=torch.uint8)
-    settings = pir.recipe(source=source, target="", device=options.device, precision=precision, **WORK[work])
+    settings = pir.Settings(source=source, target="", device=options.device, precision=precision, **WORK[work])
     trainer = pir.Trainer(G, D, images, settings)
     del G, D
-    device, stepper = trainer.device, pir.Stepper(trainer.plan, trainer.iterate, 0, trainer.device)
+    device, stepper = trainer.device, Stepper(trainer.plan, trainer.iterate, 0, trainer.device)
     plans, flops = [trainer.plan(step) for step in range(1, options.iterations + 1)], {}
     for plan in set(plans):  # this also warms up
         with FlopCounter() as counter:
@@ -113,19 +134,17 @@ def iteration_row(options: Options, source: str, work: str, precision: str) -> l
         stepper(step)
     steps = iter(range(1, options.iterations + 1))
     each = seconds(lambda: stepper(next(steps)), device, options.iterations)
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = torch.cuda.max_memory_reserved() if device.type == "cuda" else host
     teraflops = statistics.mean(flops[plan] for plan in plans) / 1e12
-    return [source, work, str(trainer.D.precision)[6:], f"{each:.4g}", f"{teraflops:.3g}", f"{peak / 1e9:.1f}"]
+    return [source, work, str(trainer.D.precision)[6:], f"{each:.4g}", f"{teraflops:.3g}", peak_gigabytes(device)]
 
 
 def sample_row(options: Options, source: str) -> list[str]:
     """The whole command but Python's start: loading, drawing and writing PNGs."""
     G, D = networks(source)
-    device = pir.choose_device(options.device)
-    count = (16 if device.type == "cuda" else 32) * pir.batch_size(G.size, device)
+    device = choose_device(options.device)
+    count = (16 if device.type == "cuda" else 32) * batch_size(G.size, device)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
-        torch.save(pir.export_networks(G, D), f"{folder}/g.pt")
+        torch.save(checkpoints.export(G, D), f"{folder}/g.pt")
         command = ["sample", "--source", f"{folder}/g.pt", "--out", folder, "--device", options.device]
         taken = seconds(lambda: pir.main([*command, "--count", str(count)]), device)
     return [source, str(count), f"{count / taken:.1f}"]
@@ -145,20 +164,23 @@ def table(header: list[str], rows: Iterator[list[str]]) -> None:
 
 
 def main(options: Options) -> None:
-    device, parts, sources = pir.choose_device(options.device), options.parts.split(","), options.source.split(",")
-    if unknown := set(parts) - {"ops", "sample", *WORK}:
-        raise pir.UserError(f"--parts has no {unknown.pop()}")
-    name = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
+    device, parts, sources = choose_device(options.device), options.parts.split(","), options.source.split(",")
+    if unknown := set(parts) - {"ops", "sample", "run", *WORK}:
+        raise UserError(f"--parts has no {unknown.pop()}")
+    name = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.backends.cpu.get_cpu_capability()} CPU"
     print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {backend(device)}")
     if "ops" in parts:
         table(["Op", "Type", "Layout", "ms", "Against plain", "Share of bandwidth"], op_rows(device))
     runs = product(sources, [work for work in WORK if work in parts], options.precision.split(","))
     header = ["Source", "Recipe", "Precision", "Seconds per iteration", "TFLOP", "Peak GB"]
     table(header, (alone(iteration_row, options, *run) for run in runs))
+    if "run" in parts:
+        rows = (alone(run_row, options, *run) for run in product(sources, options.precision.split(",")))
+        table(["Source", "Precision", "Seconds", "Peak GB"], rows)
     if "sample" in parts:
         table(["Source", "Images", "Per second"], (sample_row(options, source) for source in sources))
 
 
 if __name__ == "__main__":
-    with pir.one_line_errors():
-        main(Options(**pir.parse(Options, sys.argv[1:])))
+    with one_line_errors():
+        main(Options(**parse(Options, sys.argv[1:])))

@@ -10,7 +10,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,15 @@ from torch import Tensor
 
 import pir
 from bench import ablations, baselines, metrics, speed
-from pir import setting
+from stylegan2_ops.devices import choose_device, keep_freed_memory
+from stylegan2_ops.files import UserError, replacing
+from stylegan2_ops.options import one_line_errors, parse, setting
+from stylegan2_ops.pictures import to_float, to_picture
+from stylegan2_ops.replay import Stepper, seeded
+from stylegan2_ops.runs import digest
 
 Scores = dict[str, float]
+STEPS = pir.Settings(source="", target="").steps
 
 
 @dataclass
@@ -31,7 +37,7 @@ class Method:
     table: str
     trainer: type[pir.Trainer] = pir.Trainer
     settings: dict[str, Any] = field(default_factory=dict)
-    stops: tuple[int, ...] = (pir.Settings.steps,)  # where it is scored
+    stops: tuple[int, ...] = (STEPS,)  # where it is scored
     seeds: int = 1
     shots: int | None = None
     source_D: bool = True
@@ -39,26 +45,25 @@ class Method:
 
 SEARCH = (200, 600, 1200, 2400)
 METHODS = {
-    "PIR, default": Method("methods", stops=(100, 350, pir.Settings.steps), seeds=3),
-    "PIR, paper recipe": Method(
-        "methods", settings=pir.RECIPES["paper"], stops=(100, 200, 500, 1000, 2000, 3000, 5000)
-    ),
-    "Fine-tuning": Method("methods", settings=baselines.IMAGE_LEVEL_ONLY, stops=SEARCH, seeds=3),
+    "PIR, default": Method("methods", stops=(100, 350, STEPS), seeds=3),
+    "PIR, paper recipe": Method("methods", settings={"recipe": "paper"}, stops=(100, 200, 500, 1000, 2000, 3000, 5000)),
+    "Fine-tuning": Method("methods", baselines.FineTuning, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
     "FreezeD": Method("methods", baselines.FreezeD, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
     "MineGAN": Method("methods", baselines.MineGAN, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
     "CDC": Method("methods", baselines.CDC, baselines.WITH_PATCHES, SEARCH, seeds=3),
     "RSSA": Method("methods", baselines.RSSA, baselines.WITH_PATCHES, SEARCH, seeds=3),
-    "No reconstruction": Method("recipe", settings={"lambda1": 1e-9}),  # at 0, G_T's rate would not follow it
+    "No reconstruction": Method("recipe", settings={"lambda1": 0.0}),
+    "Plain LPIPS for L_rec": Method("recipe", ablations.PlainLPIPS, {"f_steps": 0}),
     "No shift": Method("recipe", settings={"shift": 0.0}),
     "The shift alone": Method("recipe", settings={"lr_g": 0.0}, stops=(1,)),
     "No settling": Method("recipe", settings={"settle": 0.0}),
     "Fixed lambda1": Method("recipe", settings={"keep": 0.0}),
     "Patches from D": Method("recipe", settings={"patches": "d"}),
     "Anchors": Method("recipe", settings={"anchors": True}),
-    "No warm-up of F": Method("recipe", settings={"f_warmup": 0}),
+    "No recolouring in F": Method("recipe", settings={"f_recolour": False, "f_warmup": 100}),
     "Source without D": Method("recipe", source_D=False),
     "In float32": Method("recipe", settings={"precision": "float32"}),
-    "CDC's loss for L_rec": Method("recipe", baselines.CDC, {"rec_every": 10**9, "f_warmup": 0}),
+    "CDC's loss for L_rec": Method("recipe", baselines.CDC, baselines.OWN_LOSS),
     "l1 on images": Method("ablations", ablations.L1Images),
     "l1 on codes": Method("ablations", ablations.L1Codes),
     "Adversarial": Method("ablations", ablations.Adversarial),
@@ -90,8 +95,8 @@ def job_name(name: str, seed: int) -> str:
 
 
 def write_json(path: Path, content: Any) -> None:
-    with pir.replacing(path) as partial:
-        partial.write_text(json.dumps(content))
+    with replacing(path) as file:
+        file.write(json.dumps(content).encode())
 
 
 class Job:
@@ -101,13 +106,14 @@ class Job:
         method, options = METHODS[name], study.options
         self.path = study.out / f"{job_name(name, seed)}.json"
         self.stops = sorted({min(stop, options.max_steps) for stop in method.stops})
-        settings = pir.recipe(source=options.source, target="", device=options.device, seed=seed, **method.settings)
-        if method.settings is pir.RECIPES["paper"]:  # cut short, its slow average would return mostly the source
+        settings = pir.Settings(source=options.source, target="", device=options.device, seed=seed, **method.settings)
+        if method.settings == {"recipe": "paper"}:  # cut short, its slow average would return mostly the source
             settings.average **= settings.steps / self.stops[-1]
         D = study.D if method.source_D else None
-        self.trainer = method.trainer(study.G, D, study.shots[: method.shots], settings)
-        self.preparation = speed.seconds(self.trainer.prepare, study.device)
-        self.stepper = pir.Stepper(self.trainer.plan, self.trainer.iterate, seed, study.device)
+        with seeded(seed, study.device):
+            self.trainer = method.trainer(study.G, D, study.shots[: method.shots], settings)
+            self.preparation = speed.seconds(self.trainer.prepare, study.device)
+        self.stepper = Stepper(self.trainer.plan, self.trainer.iterate, seed, study.device)
         self.random = torch.cuda.default_generators[study.device.index].clone_state() if self.stepper.stream else None
         self.rows: list[Scores] = []
 
@@ -123,18 +129,21 @@ class Job:
 
 class Study:
     def __init__(self, options: Options) -> None:
-        self.options, self.out, self.device = options, Path(options.out), pir.choose_device(options.device)
+        self.options, self.out, self.device = options, Path(options.out), choose_device(options.device)
         self.G, self.D = pir.load_networks(options.source)
         self.shots = metrics.load_folder(options.target, self.G.size)
         self.z = pir.fixed_latents(self.G, options.samples).to(self.device)
-        identity = [pir.digest(self.G.parameters()), pir.digest([self.shots]), options.samples, options.inception]
-        identity.append(options.rough)
+        identity = [digest(self.G.parameters()), digest([self.shots]), options.samples, options.inception]
+        scored = (metrics.load_folder(folder, 32) for folder in (options.real, options.others) if folder)
+        identity += [options.rough, options.max_steps, *(digest([images]) for images in scored)]
+        identity.append(asdict(pir.Settings(source="", target="")))  # the default recipe
+        self.G.requires_grad_(False)
         self.G.to(self.device)
         self.out.mkdir(parents=True, exist_ok=True)
         if not any(self.out.iterdir()):
             write_json(self.out / "study.json", identity)
         if self.read("study") != identity:
-            raise pir.UserError(f"{self.out} holds something other than this study; choose a new --out")
+            raise UserError(f"{self.out} holds something other than this study; choose a new --out")
 
     def read(self, name: str) -> Any:
         path = self.out / f"{name}.json"
@@ -150,7 +159,7 @@ class Study:
 
     def score(self, generate: Callable[[Tensor], Tensor], picture: str, shots: Tensor) -> Scores:
         samples = metrics.draw(generate, self.z, self.G.size)
-        pir.grid([pir.shrink(pir.to_float(samples[:12]), 128)]).save(self.out / f"{picture}.png")
+        to_picture(torch.cat(list(pir.shrink(to_float(samples[:12]), 128)), 2)).save(self.out / f"{picture}.png")
         return self.scorer(samples, shots, self.sources)
 
     def train(self) -> None:
@@ -183,7 +192,8 @@ class Study:
             return
         if job.path.stem == job_name("PIR, default", 0):
             pir.preview(trainer)  # sets the translator's style
-            scores = self.score(lambda z: trainer.F(pir.shrink(self.G(z))), "translator", self.shots)
+            view = min(trainer.settings.view, 256)
+            scores = self.score(lambda z: trainer.F(pir.shrink(self.G(z), view)), "translator", self.shots)
             write_json(self.out / "translator.json", scores)
         write_json(job.path, job.rows)
 
@@ -209,7 +219,7 @@ class Study:
     def report(self) -> None:
         default, lines = self.curve("PIR, default"), []
         if not default:
-            raise pir.UserError("the report needs the default recipe's results")
+            raise UserError("the report needs the default recipe's results")
         budget = mean(default[-1], "seconds")
         for table in ("methods", "recipe", "ablations"):
             rows = [("Source", "source", [self.read("source")])]
@@ -269,14 +279,14 @@ def labelled(rows: list[tuple[str, Path]]) -> Image.Image:
 
 
 def main(options: Options) -> None:
-    pir.keep_freed_memory()
+    keep_freed_memory()
     if unknown := set(options.parts.split(",")) - {"train", "time", "report"}:
-        raise pir.UserError(f"--parts has no {unknown.pop()}")
+        raise UserError(f"--parts has no {unknown.pop()}")
     study = Study(options)
     for part in options.parts.split(","):
         getattr(study, part)()
 
 
 if __name__ == "__main__":
-    with pir.one_line_errors():
-        main(Options(**pir.parse(Options, sys.argv[1:])))
+    with one_line_errors():
+        main(Options(**parse(Options, sys.argv[1:])))

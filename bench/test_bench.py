@@ -2,6 +2,7 @@
 
 import json
 import signal
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pytorch_fid import fid_score, inception
 
 import pir
 from bench import baselines, draw_sketches, metrics, speed, tables, train_source
+from stylegan2_ops import checkpoints, pictures, runs
 from test_pir import changes, folder, networks_in, noise_picture, official_lpips, seeded, tiny_networks  # noqa: F401
 
 
@@ -20,6 +22,18 @@ def test_fid_has_its_closed_form():
     a = torch.randn(40, 6, dtype=torch.float64)
     expected = (2 * a.mean(0) + 1).square().sum() + 4 * a.var(0).sum()  # 3a + 1 has 9 times the covariance
     assert metrics.frechet_distance(a, 3 * a + 1) == pytest.approx(expected)
+
+
+def test_fid_asks_no_float64_of_the_device():
+    class OnAMac(torch.Tensor):
+        def double(self):
+            raise TypeError("MPS has no float64")
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor)
+
+    a = torch.randn(9, 3).as_subclass(OnAMac)
+    assert metrics.frechet_distance(a, a + 1) == pytest.approx(3, abs=1e-4)
 
 
 @pytest.mark.parametrize(("rows", "tolerance"), [(200, 1e-6), (12, 1e-3)])
@@ -45,7 +59,7 @@ def test_intra_lpips_equals_loops_over_the_lpips_package(official_lpips):  # noq
     samples = (shots[[0, 0, 0, 1, 1, 2]] + torch.randint(-5, 5, (6, 3, 32, 32))).byte()
 
     def distance(a, b):
-        return official_lpips(pir.to_float(a[None]), pir.to_float(b[None])).item()
+        return official_lpips(pictures.to_float(a[None]), pictures.to_float(b[None])).item()
 
     nearest = [np.argmin([distance(x, shot) for shot in shots]) for x in samples]
     assert nearest == [0, 0, 0, 1, 1, 2]  # and a cluster of one does not count
@@ -87,20 +101,13 @@ def test_rssas_losses_see_structure_and_not_channel_order():
         assert loss(x, x.roll(1, 1)) < 1e-6 and loss(x, x.roll(2, 3)) > 1e-3
 
 
-def test_inversion_comes_nearer_than_the_mean():
-    G, lpips = tiny_networks()[0].requires_grad_(False), pir.LPIPS()
-    images = G(pir.fixed_latents(G, 6, seed=1)).clamp(-1, 1)
-    found, mean = (baselines.invert(G, lpips, pir.to_bytes(images), n)[:, None].expand(-1, 6, -1) for n in (20, 0))
-    near, far = (lpips(lpips.features(G.synthesise(w)), lpips.features(images)) for w in (found, mean))
-    assert near < far / 2
-
-
 def trainer_of(name):
     method = tables.METHODS[name]
-    small = dict(device="cpu", precision="float32", f_width=4, f_warmup=0, f_steps=1)
-    settings = pir.recipe(source="", target="", **method.settings | small)
-    G, D = pir.Generator([8, 8], [8] * 5), pir.Discriminator([8] * 5)
-    trainer = method.trainer(G, D, torch.randint(256, (2, 3, 64, 64), dtype=torch.uint8), settings)
+    small = dict(device="cpu", precision="float32", f_width=4, shift=0, settle=0, batch=3)
+    settings = pir.Settings(source="", target="", **method.settings | small)
+    size = 64 if name == "FreezeD" else 32
+    G, D = pir.Generator([8, 8], [8] * (size.bit_length() - 2)), pir.Discriminator([8] * (size.bit_length() - 2))
+    trainer = method.trainer(G, D, torch.randint(256, (2, 3, size, size), dtype=torch.uint8), settings)
     trainer.inversion_steps = 1
     trainer.prepare()
     return trainer
@@ -110,10 +117,10 @@ def trainer_of(name):
 def test_each_variation_trains_what_it_should(name):
     trainer = trainer_of(name)
     moved = changes(trainer, lambda: [trainer.iterate(trainer.plan(step)) for step in (0, 3)])
-    assert pir.all_finite(trainer.parameters()) and "G_S" not in networks_in(moved)
+    assert checkpoints.all_finite(trainer.parameters()) and "G_S" not in networks_in(moved)
     assert ("D.from_rgb.weight" in moved) == (name != "FreezeD") and "D.conv.weight" in moved
     assert ("G_T.convs.5.weight" in moved) == (name != "MineGAN")
-    assert (trainer.losses["rec"] > 0) == (name not in ("FreezeD", "MineGAN"))
+    assert (trainer.losses["rec"] > 0) == (name not in ("Fine-tuning", "FreezeD", "MineGAN"))
     if name == "MineGAN":
         assert "miner.0.weight" in moved
         assert "G_T.convs.5.weight" in changes(trainer, lambda: trainer.iterate(trainer.plan(101)))
@@ -126,6 +133,7 @@ def test_a_rival_is_taken_at_its_best_and_at_its_best_that_pairs_in_time():
 
 
 def test_the_metrics_command_and_a_study_that_continues(folder, capsys, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(metrics, "inception", lambda _: torch.nn.Sequential(torch.nn.AvgPool2d(99), torch.nn.Flatten()))
     common = dict(source="source.pt", real="target", target="target", samples=12, device="cpu")
     metrics.main(metrics.Options(**common, original="source.pt"))
     scores = json.loads(capsys.readouterr().out)
@@ -134,7 +142,7 @@ def test_the_metrics_command_and_a_study_that_continues(folder, capsys, monkeypa
     )
 
     monkeypatch.setattr(speed, "CYCLE", 1)
-    monkeypatch.setitem(tables.METHODS, "PIR, default", tables.Method("methods", settings=dict(f_warmup=1, shift=0)))
+    monkeypatch.setitem(tables.METHODS, "PIR, default", tables.Method("methods", settings=dict(shift=0, settle=0)))
     options = tables.Options(**common, out="study", max_steps=1, only="default")
     tables.main(options)
     written = Path("study/pir-default-seed0.json").stat().st_mtime_ns
@@ -143,6 +151,9 @@ def test_the_metrics_command_and_a_study_that_continues(folder, capsys, monkeypa
     assert Path("study/pir-default-seed0.json").stat().st_mtime_ns == written
     assert "| CDC | 2 | 1 |" in Path("study/tables.md").read_text()
     assert Image.open("study/table-methods.png").height == 3 * 16
+    for change in (dict(real="target/0.png"), dict(others="target"), dict(max_steps=2)):
+        with pytest.raises(pir.UserError, match="other than this study"):
+            tables.Study(replace(options, **change))
 
 
 def test_codes_look_like_latents_and_keep_their_order():
@@ -156,19 +167,21 @@ def test_codes_look_like_latents_and_keep_their_order():
 def test_source_training_continues_exactly_and_its_result_loads(folder, monkeypatch):  # noqa: F811
     def train(out):
         train_source.main(train_source.Options(source="target", out=out, steps=4, batch=2, device="cpu"))
-        return pir.digest(p for network in pir.load_networks(f"{out}/source.pt") for p in network.parameters())
+        return runs.digest(p for network in pir.load_networks(f"{out}/generator.pt") for p in network.parameters())
 
     with pytest.raises(pir.UserError, match="pictures or more"):
         train("whole")
     monkeypatch.setattr(train_source, "CODE", 3)
+    monkeypatch.setattr(train_source, "CHANNELS", [8] * 5)
     whole, iterate = train("whole"), train_source.SourceTrainer.iterate
     with monkeypatch.context() as patch:
         patch.setattr(
             train_source.SourceTrainer, "iterate", lambda *a: (iterate(*a), signal.raise_signal(signal.SIGINT))
         )
-        assert train("parts") != whole
+        with pytest.raises(KeyboardInterrupt):
+            train("parts")
+    assert torch.load("parts/state.pt", weights_only=True)["step"] == 1
     assert train("parts") == whole
-    assert Path("whole/source.pt").stat().st_size < 15e6
 
 
 def test_the_bundled_sketches_are_what_the_script_draws(tmp_path):
@@ -179,9 +192,10 @@ def test_the_bundled_sketches_are_what_the_script_draws(tmp_path):
     assert (root / "ffhq.pt").stat().st_size < 15e6
 
 
-def test_speed_counts_the_work_of_each_recipe(folder):  # noqa: F811
+def test_speed_counts_the_work_of_each_recipe(folder, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(speed, "WORK", {name: work | dict(batch=1, f_width=4) for name, work in speed.WORK.items()})
     options = speed.Options(device="cpu", iterations=1)
-    release, paper = (speed.iteration_row(options, "source.pt", work, "float32") for work in ("release", "paper"))
-    assert 1.5 < float(paper[4]) / float(release[4]) < 2  # twice the steps of F, which are most of the work
-    whole_cycle = speed.iteration_row(speed.Options(device="cpu"), "source.pt", "fast", "float32")
-    assert 0 < float(whole_cycle[4]) < float(release[4]) / 2
+    fast, release, paper = (
+        float(speed.iteration_row(options, "source.pt", w, "float32")[4]) for w in ("fast", "release", "paper")
+    )
+    assert 1.5 < paper / release < 2 and 0 < fast < release / 2  # the steps of F are most of the work

@@ -9,17 +9,23 @@ import math
 import sys
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as fn
 from torch.nn.utils.parametrizations import spectral_norm
-from tqdm import tqdm
 
 import pir
 from bench.metrics import load_folder
-from pir import setting
+from stylegan2_ops import checkpoints
+from stylegan2_ops.devices import choose_device, choose_precision, keep_freed_memory
+from stylegan2_ops.files import UserError
+from stylegan2_ops.options import one_line_errors, parse, setting
+from stylegan2_ops.pictures import sheet, to_float
+from stylegan2_ops.replay import seeded
+from stylegan2_ops.runs import claimed, digest
 
 SIZE, Z_DIM, CODE = 64, 128, 64  # a latent is a picture's code, and then random numbers
 CHANNELS = [256, 256, 128, 64, 32]  # of G and D, from 4 px up
@@ -51,9 +57,12 @@ class Options(pir.Options):
     """Train a 64 px StyleGAN2 on the pictures in --source. Ctrl-C saves, and the same command continues."""
 
     source: str = setting(MISSING, "a folder of pictures")
-    out: str = setting("runs/source", "the folder for source.pt, samples.png and training.pt")
+    out: str = setting("runs/source", "the run's folder; its generator.pt is the source")
     steps: int = setting(8_000, "iterations; the stages are shares of this number", low=1)
     batch: int = setting(64, "images in each step", low=2, high=1024)
+    seed: int = setting(0, "decides every random choice", high=2**32 - 1)
+    save_every: float = setting(60.0, "seconds between saves")
+    snapshot_every: int = setting(0, "iterations between generators that are kept; 0 keeps none")
 
 
 def emphasis(x: Tensor) -> Tensor:
@@ -69,7 +78,7 @@ def layers(lpips: pir.LPIPS, images: Tensor) -> list[Tensor]:
 
 def describe(lpips: pir.LPIPS, images: Tensor) -> Tensor:
     """One row for each uint8 image: its LPIPS features and its colours, both on a coarse grid."""
-    pixels = pir.to_float(images)
+    pixels = to_float(images)
     parts = [0.01 * fn.avg_pool2d(pixels * emphasis(pixels).sqrt(), 4)]
     for x in layers(lpips, pixels)[1:]:
         pool = max(x.shape[-1] // 8, 1)
@@ -141,16 +150,15 @@ class SourceTrainer(nn.Module):
 
     def __init__(self, images: Tensor, options: Options) -> None:
         super().__init__()
-        torch.manual_seed(0)
-        self.images, self.options = torch.cat([images, images.flip(3)]), options
-        self.data = pir.digest([self.images.cpu()])
+        self.images, self.settings, self.device = torch.cat([images, images.flip(3)]), options, images.device
+        self.losses = {"G": torch.zeros((), device=self.device)}
         self.G, self.D = pir.Generator([Z_DIM] * 3, CHANNELS), pir.Discriminator(CHANNELS)
         self.G_ema = copy.deepcopy(self.G).eval()
         self.lpips = pir.LPIPS()
-        self.heads = nn.ModuleList(vgg_head(len(head), 3 - i) for i, head in enumerate(self.lpips.heads[1:]))
+        self.heads = nn.ModuleList(vgg_head(len(head), 3 - i) for i, head in enumerate(self.lpips.weights[1:]))
         self.register_buffer("codes", torch.zeros(len(self.images), CODE))
         self.requires_grad_(False).to(images.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.G.precision = self.D.precision = pir.choose_precision("auto", images.device)
+        self.G.precision = self.D.precision = choose_precision("auto", images.device)
         self.lpips.vgg.to(self.G.precision)
 
         # Muon takes G's hidden matrices, which it trains sooner than Adam does. They never reach Adam with a gradient.
@@ -178,13 +186,13 @@ class SourceTrainer(nn.Module):
         pir.update_average(self.G_ema, self.G, 0)
 
     def plan(self, step: int) -> tuple[Stage, bool]:
-        stage = next(stage for stage in STAGES if step < stage.until * self.options.steps)
+        stage = next(stage for stage in STAGES if step < stage.until * self.settings.steps)
         return stage, stage.D > 0 and step % R1_EVERY == 0
 
     def iterate(self, plan: tuple[Stage, bool]) -> None:
         stage, r1 = plan
-        chosen = torch.randint(len(self.images), (self.options.batch,), device=self.images.device)
-        real, code = pir.to_float(self.images[chosen]), self.codes[chosen]
+        chosen = torch.randint(len(self.images), (self.settings.batch,), device=self.images.device)
+        real, code = to_float(self.images[chosen]), self.codes[chosen]
         if r1:
             with pir.updating(self.optimisers["D"]):
                 (R1_GAMMA / 2 * R1_EVERY * pir.R1(self.D, augment(real))).backward()
@@ -192,14 +200,15 @@ class SourceTrainer(nn.Module):
         for name, scale in (("G", 1), ("mapping", 10), ("matrices", 2)):
             options = {"lr": scale * stage.lr, "betas": (stage.momentum, 0.99), "momentum": stage.momentum}
             self.optimisers[name].param_groups[0].update(options)
-        with pir.updating(self.optimisers["G"]), pir.updating(self.optimisers["mapping"]):
+        with pir.updating(self.optimisers["G"], self.optimisers["mapping"]):
             fake = self.G(torch.cat([code, torch.randn(len(code), Z_DIM - CODE, device=code.device)], 1))
-            self.loss(stage, real, fake).backward()
+            (loss := self.loss(stage, real, fake)).backward()
+            self.losses["G"].copy_(loss.detach())
             with pir.updating(self.optimisers["matrices"]):
                 for p, matrix in self.matrices.items():
                     assert p.grad is not None
                     matrix.grad, p.grad = as_matrix(p.grad), None
-        pir.update_average(self.G_ema, self.G, 0.5 ** (50 / self.options.steps))
+        pir.update_average(self.G_ema, self.G, 0.5 ** (50 / self.settings.steps))
 
     def loss(self, stage: Stage, real: Tensor, fake: Tensor) -> Tensor:
         """G's loss. Each discriminator in use takes its own step first."""
@@ -217,8 +226,8 @@ class SourceTrainer(nn.Module):
         if stage.D:
             real, fake = augment(real), augment(fake)
             with pir.updating(self.optimisers["D"]):
-                (pir.L_D(self.D(real), True) + pir.L_D(self.D(fake.detach()), False)).backward()
-            loss += stage.D * pir.L_G(self.D(fake))
+                (pir.L_D([self.D(real)], True) + pir.L_D([self.D(fake.detach())], False)).backward()
+            loss += stage.D * pir.L_G([self.D(fake)])
         return loss
 
     def logits(self, features: list[Tensor]) -> Tensor:
@@ -226,56 +235,28 @@ class SourceTrainer(nn.Module):
             scaled = (x * math.sqrt(x[0].numel()) for x in features[1:])
             return torch.cat([head(x) for head, x in zip(self.heads, scaled, strict=True)], 1).float()  # (B, 4, 4, 4)
 
-    def save(self, out: Path, step: int) -> None:
-        if not pir.all_finite(self.parameters()):
-            raise pir.UserError(f"training is no longer finite at step {step}; the last save is untouched")
-        with pir.replacing(out / "training.pt") as path:
-            optimisers = [optimiser.state_dict()["state"] for optimiser in self.optimisers.values()]
-            weights = {key: x for key, x in self.state_dict().items() if not key.startswith("lpips.")}
-            torch.save({"step": step, "data": self.data, "weights": weights, "optimisers": optimisers}, path)
-        with pir.replacing(out / "source.pt") as path:
-            networks = pir.export_networks(with_unit_weights(self.G_ema), self.D)
-            torch.save({net: {key: x.half() for key, x in networks[net].items()} for net in ("g_ema", "d")}, path)
-        with pir.replacing(out / "samples.png") as path:
-            pir.grid(list(self.G_ema(pir.fixed_latents(self.G, 96)).split(16))).save(path)
+    def result(self) -> dict[str, Any]:
+        networks = checkpoints.export(with_unit_weights(self.G_ema), self.D)
+        return {net: {key: x.half() for key, x in networks[net].items()} for net in ("g_ema", "d")}
 
-    def restore(self, path: Path) -> int:
-        with pir.reading(path):
-            state = pir.read_checkpoint(path)
-            if state["data"] != self.data:
-                raise pir.UserError("this run had other pictures; choose a new --out")
-            self.load_state_dict(self.state_dict() | state["weights"])
-            for optimiser, saved in zip(self.optimisers.values(), state["optimisers"], strict=True):
-                pir.restore_moments(optimiser, saved)
-            return state["step"]
+    def preview(self) -> Image.Image:
+        return sheet((("", self.G_ema(z)) for z in pir.fixed_latents(self.G, 48).split(12)), SIZE)
 
 
 def main(options: Options) -> None:
-    pir.keep_freed_memory()
-    device, out = pir.choose_device(options.device), Path(options.out)
+    keep_freed_memory()
+    device, out = choose_device(options.device), Path(options.out)
     if out.resolve().is_relative_to(Path(options.source).resolve()):
-        raise pir.UserError("--out must be outside --source")
-    if any(out.glob("[!.]*")) and not (out / "training.pt").exists():
-        raise pir.UserError(f"{out} holds other files; choose a new --out")
-    with pir.claimed(out):
+        raise UserError("--out must be outside --source")
+    with claimed(out) as run, seeded(options.seed, device):
         images = load_folder(options.source, SIZE)
         if len(images) < CODE:
-            raise pir.UserError(f"{options.source}: a source needs {CODE} pictures or more, and thousands to be good")
+            raise UserError(f"{options.source}: a source needs {CODE} pictures or more, and thousands to be good")
+        run.identify({"source": digest([images]), "steps": options.steps, "seed": options.seed})
         trainer = SourceTrainer(images.to(device), options)
-        step = trainer.restore(out / "training.pt") if (out / "training.pt").exists() else 0
-        if not step:
-            trainer.prepare()
-        stepper = pir.Stepper(trainer.plan, trainer.iterate, 0, device)
-        with pir.deferred_signals() as stop, tqdm(initial=step, total=options.steps, mininterval=5) as bar:
-            while step < options.steps and not stop:
-                stepper(step)
-                step += 1
-                bar.update()
-                if step % 500 == 0:
-                    trainer.save(out, step)
-            trainer.save(out, step)
+        run.train(trainer, trainer.preview, trainer.result)
 
 
 if __name__ == "__main__":
-    with pir.one_line_errors():
-        main(Options(**pir.parse(Options, sys.argv[1:])))
+    with one_line_errors():
+        main(Options(**parse(Options, sys.argv[1:])))

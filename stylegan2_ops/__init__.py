@@ -2,6 +2,8 @@
 
 Each is linear or piecewise linear, so its gradient is the same operation with other arguments.
 CUDA tensors go to `kernels`, all others to `plain`; `backend(device)` says which and why.
+
+The other modules are what any StyleGAN2 program needs: checkpoint and picture files, options, devices and runs.
 """
 
 import math
