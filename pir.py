@@ -430,7 +430,7 @@ class Trainer(nn.Module):
             reconstruct=(step + 1) % s.rec_every == 0,
             r1=s.r1 > 0 and step % 16 == 0,
             path_length=s.path_length > 0 and step % 4 == 0,
-            steer=step % 16 == 1,
+            steer=step % 16 == 0,
         )
 
     def __init__(self, G: "Generator", D: "Discriminator | None", images: Tensor, settings: Settings) -> None:
@@ -938,13 +938,20 @@ class Framer:
 
 
 @torch.no_grad()
-def framed(paths: list[Path], centres: Tensor, G: Generator, lpips: LPIPS) -> Tensor:
-    framer = Framer(G, lpips)
-    return torch.stack([framer(paths[i], centres[i]) for i in progress(range(len(paths)), "Framing")])
+def framed(paths: list[Path], centres: Tensor, G: Generator, lpips: LPIPS, enough: float = math.inf) -> Tensor:
+    """The pictures, cropped to their subjects. If `enough` of them have nearly all been fine, the rest are trusted."""
+    framer, images, changed = Framer(G, lpips), centres.clone(), 0
+    for i in progress(range(len(paths)), "Framing"):
+        if i >= enough and changed <= i / 10:
+            tqdm.write(f"{i - changed} of {i} pictures kept their central squares, so the rest do too", sys.stderr)
+            break
+        images[i] = framer(paths[i], centres[i])
+        changed += not torch.equal(images[i], centres[i])
+    return images
 
 
 @torch.enable_grad()
-def invert(G: Generator, lpips: LPIPS, photos: Tensor, steps: int = 80) -> tuple[Tensor, Tensor]:
+def invert(G: Generator, lpips: LPIPS, photos: Tensor, steps: int = 60) -> tuple[Tensor, Tensor]:
     """Latents z, and offsets to each layer's w, with which G draws the photos.
 
     z is fitted first, since an adapted generator knows what to do with any z. The offsets add what z cannot say.
@@ -953,9 +960,9 @@ def invert(G: Generator, lpips: LPIPS, photos: Tensor, steps: int = 80) -> tuple
     wanted, w = lpips.features(photos), G.styles(fixed_latents(G, 256))[:, 0]
     z = fixed_latents(G, 256)[(w - w.mean(0)).norm(dim=1).argmin()].repeat(len(photos), 1)  # from a typical face
     offsets = w.new_zeros(len(photos), G.n_styles, G.w_dim)
-    fits = adam([z], 0.25, (0.9, 0.99)), adam([offsets], 0.05, (0.9, 0.99))
+    fits = adam([z], 0.25, (0.9, 0.99)), adam([offsets], 0.12, (0.9, 0.99))
     for step in progress(range(steps), "Fitting"):
-        with updating(*fits[: 1 if step < steps // 2 else 2]):
+        with updating(*fits[: 1 if step < steps // 3 else 2]):
             images = shrink(G.synthesise(G.styles(z) + offsets * w.std(0)), 64)
             error = lpips(lpips.features(images), wanted) + fn.mse_loss(images, photos)
             (len(photos) * (error + 0.1 * offsets.square().mean())).backward()
@@ -1024,7 +1031,7 @@ def adapt(source: str | Path, target: str | Path, *, trainer: type[Trainer] = Tr
             print(f"The source has no discriminator for {min(G.size, s.view)} px, so a fresh one is used.")
         images = images[order]
         if s.frame == "auto":
-            images = framed([paths[i] for i in order], images, G.to(device), LPIPS().to(device))
+            images = framed([paths[i] for i in order], images, G.to(device), LPIPS().to(device), enough=50)
         with seeded(s.seed, device):
             training = trainer(G, D, images, s)
             run.train(training, partial(preview, training), partial(result, training, D))

@@ -1415,6 +1415,23 @@ def test_a_run_in_an_older_format_opens_and_continues_under_its_own_command(fold
     assert weights_of("old") == weights_of("new")
 
 
+def test_a_run_in_the_first_layout_of_format_1_continues(folder):
+    as_then = "--no-f-recolour --view 2048 --keep 0 --patches d --anchors --lambda1 1.2"
+    adapt(f"{as_then} --out old")
+    state = torch.load("old/state.pt", weights_only=True)
+    kept = "source target recipe batch seed precision lr_g lr_d image_every mixing r1 path_length average lambda1 "
+    kept += "rec_every f_steps f_width f_kernel f_momentum f_warmup"
+    state["identity"] = {key: state["identity"][key] for key in kept.split()} | {"anchor_std": 0.1, "f_reuse": True}
+    for i, name in enumerate(("weight", "bias")):
+        state["weights"][f"patch_head.conv.{name}"] = state["weights"].pop(f"patches.conv.{name}")
+        state["optimisers"]["D"][len(state["optimisers"]["D"])] = state["optimisers"]["patches"][i]
+    del state["weights"]["lambda1"], state["weights"]["pace"], state["optimisers"]["patches"]
+    torch.save(state | {"pir_format": 1, "log": [row[:8] for row in state["log"]]}, "old/state.pt")
+    adapt("--out old --steps 4")
+    adapt(f"{as_then} --out new --steps 4")
+    assert weights_of("old") == weights_of("new")
+
+
 # ======================================================================================================================
 # Photos and commands
 # ======================================================================================================================
@@ -1440,6 +1457,14 @@ def test_framing_finds_a_face_keeps_a_good_crop_and_names_a_picture_without_one(
     assert torch.equal(torch.stack(others), centres[1:])
     (line,) = (line for line in capsys.readouterr().err.splitlines() if "not found" in line)
     assert "2-empty.png" in line
+
+
+@pytest.mark.parametrize(("every", "searched"), [(20, 50), (3, 200)])
+def test_a_large_set_is_searched_in_full_only_if_it_needs_cropping(monkeypatch, every, searched):
+    seen = []
+    monkeypatch.setattr(pir, "Framer", lambda *_: lambda i, centre: seen.append(i) or centre + (i % every == 0))
+    images = pir.framed(range(200), torch.zeros(200), None, None, enough=50)
+    assert len(seen) == searched and images.nonzero().flatten().tolist() == list(range(0, searched, every))
 
 
 def test_sample(folder):
@@ -1525,7 +1550,7 @@ def test_the_documented_commands_and_examples_work(folder, page, monkeypatch):
     monkeypatch.setattr(
         pir, "progress", lambda items, label: items[:2] if label in ("Shifting z", "Fitting") else items
     )
-    monkeypatch.setattr(pir, "framed", lambda paths, centres, *_: centres)
+    monkeypatch.setattr(pir, "framed", lambda paths, centres, *_, **__: centres)
     text = (ROOT / page).read_text()
     commands = re.findall(r"^ *(?:pip install .* && )?python pir\.py (.*?)(?: +#.*)?$", text, re.M)
     assert commands

@@ -124,7 +124,7 @@ def disturbance_correlation(source: Tensor, target: Tensor, n: int) -> Tensor:
 class RSSA(FineTuning):
     """Xiao et al. 2022: two structural losses, and styles pulled toward the span of the inverted pictures."""
 
-    inversion_steps = 80
+    inversion_steps = 60
     pulls = (0, 0, 0, 0.05, 0.05, 0.05, 0.05, 0.45, 0.45, 0.65, 0.65, 0.85, 0.85, 0.85)  # by layer, at 256 px
 
     def prepare(self) -> None:

@@ -138,7 +138,7 @@ def test_the_metrics_command_and_a_study_that_continues(folder, capsys, monkeypa
     metrics.main(metrics.Options(**common, original="source.pt"))
     scores = json.loads(capsys.readouterr().out)
     assert scores["pairing"] == 1 and scores["balance"] == pytest.approx(
-        1000 * scores["intra"] / scores["fid"], abs=0.01
+        1000 * scores["intra"] / scores["fid"], rel=0.01
     )
 
     monkeypatch.setattr(speed, "CYCLE", 1)

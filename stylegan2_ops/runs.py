@@ -43,11 +43,25 @@ def read_saved(path: Path) -> dict[str, Any]:
     for newer in range(version + 1, FORMAT + 1):
         content["identity" if "identity" in content else "settings"].update(ADDED[newer])
     if version < 4 and "identity" in content:
+        if "f_reuse" in content["identity"]:
+            migrate_first_layout(content)
         s, weights = content["identity"], content["weights"]
         weights["pace"] = (weights["lambda1"] / s["lambda1"]).nan_to_num(1).clamp(max=1) ** s["settle"]
         if (result := path.with_name("generator.pt")).exists():  # only this file had the run's length
             s["steps"] = containers.read(result)["settings"]["steps"]
     return content
+
+
+def migrate_first_layout(state: dict[str, Any]) -> None:
+    """Format 1 began with the paper's patch head alone, inside D's optimiser, and with a fixed lambda1."""
+    s, optimisers = state["identity"], state["optimisers"]
+    s |= {"patches": "d", "anchors": True, "keep": 0.0, "reuse": s.pop("f_reuse") and not s["mixing"]}
+    del s["anchor_std"]
+    state["weights"] = {key.replace("patch_head.", "patches."): x for key, x in state["weights"].items()}
+    state["weights"]["lambda1"] = torch.tensor(s["lambda1"])
+    head = sum(key.startswith("D.") for key in state["weights"])  # its two tensors come after D's
+    optimisers["patches"] = {i - head: optimisers["D"].pop(i) for i in list(optimisers["D"]) if i >= head}
+    state["log"] = [[*row, 0.0, s["lambda1"]] for row in state["log"]]
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
