@@ -12,7 +12,8 @@ and its own style, which it can do only while G_T keeps the content of G_S. `Tra
 
 The method:   settings, the translator, LPIPS and the discriminators' heads, the equations, one iteration
 Beside it:    what the default recipe adds to the paper, StyleGAN2's regularisers and networks
-The program:  framing and inverting photos, runs, commands. stylegan2_ops/ has the ops and reads the files
+The program:  framing and inverting photos, runs, commands
+Elsewhere:    stylegan2_ops/ has what any StyleGAN2 program needs: the ops, file formats, flags and the run's folder
 """
 
 import copy
@@ -997,41 +998,53 @@ def result(trainer: Trainer, D: Discriminator | None) -> dict[str, Any]:
     return networks | extras
 
 
+def run_folder(s: Settings) -> Path:
+    target = Path(os.path.abspath(os.path.expanduser(s.target)))
+    out = Path(s.out or Path("runs", target.stem if target.is_file() else target.name)).expanduser()
+    if out.resolve().is_relative_to(target.resolve()):
+        raise UserError(f"{out} is inside --target, among the pictures; choose another --out")
+    return out
+
+
+def read_target(paths: list[Path], size: int, draft: bool) -> tuple[list[Path], Tensor, str]:
+    """The distinct pictures and their central squares, in an order that names do not affect, and a checksum of all."""
+    images = pictures.read_images(paths, size, draft)
+    digests = [digest([image]) for image in images]
+    order = sorted(range(len(images)), key=digests.__getitem__)
+    distinct = list({digests[i]: i for i in order}.values())
+    return [paths[i] for i in distinct], images[distinct], digest(images[i] for i in order)
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def adapt(source: str | Path, target: str | Path, *, trainer: type[Trainer] = Trainer, **settings: Any) -> Generator:
     """Adapt a generator to some pictures, or continue doing so, and return it as `load_networks` would."""
     given = {"source": source, "target": target, **settings}
     s = Settings(**given)
-    device, paths = choose_device(s.device), pictures.find_images(s.target)
-    folder = Path(os.path.abspath(os.path.expanduser(s.target)))
-    out = Path(s.out or Path("runs", folder.stem if folder.is_file() else folder.name)).expanduser()
-    if out.resolve().is_relative_to(folder.resolve()):
-        raise UserError(f"{out} is inside --target, among the pictures; choose another --out")
+    device, paths, out = choose_device(s.device), pictures.find_images(s.target), run_folder(s)
     with claimed(out) as run:
         s = Settings(**{key: x for key, x in run.stored.items() if key != "trainer"} | given)  # a run keeps its own
         G, D = load_networks(s.source)
         if locate(s.source).resolve() in {path.resolve() for path in out.glob("generator*.pt")}:
             raise UserError(f"this run would overwrite its own input in {out}; choose another --out")
-        images = pictures.read_images(paths, G.size, draft=s.frame == "auto")
-        digests = [digest([image]) for image in images]
-        order = sorted(range(len(images)), key=digests.__getitem__)  # so that names do not matter
-        inputs = {"source": digest([*G.parameters(), *(D.parameters() if D else ())]), "target": digest(images[order])}
-        inputs["trainer"] = "/".join(kind.__name__ for kind in trainer.__mro__ if issubclass(kind, Trainer))
-        run.identify({key: x for key, x in asdict(s).items() if key not in ("out", "device", "save_every")} | inputs)
-        order = list({digests[i]: i for i in order}.values())  # nor copies
-        if "anchors" in run.state.get("weights", ()):  # earlier formats gave each copy one
-            run.state["weights"]["anchors"] = run.state["weights"]["anchors"][: len(order)]
+        paths, images, checksum = read_target(paths, G.size, draft=s.frame == "auto")
+
+        # A run continues only with the networks, pictures, trainer and settings that it began with.
+        identity = {key: x for key, x in asdict(s).items() if key not in ("out", "device", "save_every")}
+        identity |= {"source": digest([*G.parameters(), *(D.parameters() if D else ())]), "target": checksum}
+        identity["trainer"] = "/".join(kind.__name__ for kind in trainer.__mro__ if issubclass(kind, Trainer))
+        run.identify(identity)
 
         precision = str(choose_precision(s.precision, device)).removeprefix("torch.")
-        print(f"{len(order)} image{'s' * (len(order) > 1)}, {G.size} px, {device}, {precision}, {backend(device)}")
+        print(f"{len(paths)} image{'s' * (len(paths) > 1)}, {G.size} px, {device}, {precision}, {backend(device)}")
         if run.step:
             print(f"Continuing from step {run.step}, with the run's own settings, to step {max(s.steps, run.step)}.")
-        if not D or D.size != min(G.size, s.view):
+            if "anchors" in (weights := run.state.get("weights", {})):  # before format 4, copies had one each
+                weights["anchors"] = weights["anchors"][: len(paths)]
+        elif not D or D.size != min(G.size, s.view):
             print(f"The source has no discriminator for {min(G.size, s.view)} px, so a fresh one is used.")
-        images = images[order]
         if s.frame == "auto":
-            images = framed([paths[i] for i in order], images, G.to(device), LPIPS().to(device), enough=50)
+            images = framed(paths, images, G.to(device), LPIPS().to(device), enough=50)
         with seeded(s.seed, device):
             training = trainer(G, D, images, s)
             run.train(training, partial(preview, training), partial(result, training, D))
