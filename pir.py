@@ -1024,6 +1024,8 @@ def adapt(source: str | Path, target: str | Path, *, trainer: type[Trainer] = Tr
     device, paths, out = choose_device(s.device), pictures.find_images(s.target), run_folder(s)
     with claimed(out) as run:
         s = Settings(**{key: x for key, x in run.stored.items() if key != "trainer"} | given)  # a run keeps its own
+        if s.batch == 1 and s.keep and not run.step:
+            raise UserError("--batch 1 is too noisy for --keep to hold the content; use --batch 2, or add --keep 0")
         G, D = load_networks(s.source)
         if locate(s.source).resolve() in {path.resolve() for path in out.glob("generator*.pt")}:
             raise UserError(f"this run would overwrite its own input in {out}; choose another --out")

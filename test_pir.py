@@ -1115,7 +1115,7 @@ def test_any_number_of_images_and_any_batch(folder, capsys, count, batch):
     Path("many").mkdir()
     for i in range(count):
         noise_picture(i).save(f"many/{i}.png")
-    adapt(f"--target {'many/0.png' if count == 1 else 'many'} --batch {batch} --path-length 2 --out out")
+    adapt(f"--target {'many/0.png' if count == 1 else 'many'} --batch {batch} --keep 0 --path-length 2 --out out")
     assert capsys.readouterr().out.startswith(f"{count} image")
     assert torch.load("out/generator.pt", weights_only=True)["step"] == 2
 
@@ -1302,6 +1302,7 @@ def test_another_runs_folder_is_refused(folder):
     ("flags", "cause"),
     [
         ("--batch 0", "--batch must be"),
+        ("--batch 1", "use --batch 2"),
         ("--lr-g nan", "--lr-g must be"),
         ("--steps many", "--steps"),
         ("--f-kernel 4", "--f-kernel must be"),
@@ -1545,7 +1546,7 @@ def test_the_documented_commands_and_examples_work(folder, page, monkeypatch):
         shutil.copytree("target", name)
     Path("docs").mkdir()
     shutil.copy("target/0.png", "docs/photo.jpg")
-    real_adapt, small = pir.adapt, dict(steps=4, batch=1, f_steps=1, f_width=4)
+    real_adapt, small = pir.adapt, dict(steps=4, batch=2, f_steps=1, f_width=4)
     monkeypatch.setattr(pir, "adapt", lambda *a, **settings: real_adapt(*a, **settings | small))
     monkeypatch.setattr(
         pir, "progress", lambda items, label: items[:2] if label in ("Shifting z", "Fitting") else items
