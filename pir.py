@@ -736,7 +736,9 @@ class StyledConv(nn.Module):
         style = self.affine(w) * self.gain  # (B, c_in)
         demodulation = (style.square() @ self.weight.square().sum((2, 3)).T + 1e-8).rsqrt()  # (B, c_out)
         style, demodulation = style[..., None, None], demodulation[..., None, None]
-        if x[0].numel() < self.LARGE:  # scaling the activations equals scaling each sample's weights: do the cheaper
+        # Scaling the activations equals scaling each sample's weights, so do the cheaper. When only a latent is being
+        # fitted, the first also spares a gradient for the weights.
+        if x[0].numel() < self.LARGE or (style.requires_grad and not self.weight.requires_grad):
             x = self.convolve(x * style.to(x.dtype), self.weight) * demodulation.to(x.dtype)
         else:
             weights = self.weight * style[:, None] * demodulation[:, :, None]  # (B, c_out, c_in, 3, 3)
