@@ -468,6 +468,17 @@ def test_step_3_lowers_the_translators_loss(recipe):
     assert all(p.grad is None and not p.requires_grad for p in trainer.parameters())
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_bfloat16_gives_nearly_float32s_losses(recipe):
+    losses = []
+    for precision in ("float32", "bfloat16"):
+        trainer = trainer_for(recipe, precision=precision, batch=1, f_steps=1)
+        trainer.G_T.const += 0.5 * torch.randn_like(trainer.G_T.const)
+        trainer.iterate(THREE_STEPS)
+        losses.append([float(trainer.losses[name]) for name in ("D", "G", "rec", "F")])
+    assert losses[1] == pytest.approx(losses[0], rel=0.1) and losses[1] != losses[0]
+
+
 def test_the_result_is_a_running_average():
     trainer = trainer_for(average=0.75)
     trainer.iterate(trainer.plan(2))
