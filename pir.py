@@ -471,16 +471,16 @@ class Trainer(nn.Module):
         """Before the first iteration: move G_T toward a domain that G_S can draw, and go gently in a near one."""
         s = self.settings
         if s.shift or s.settle:
-            wanted = self.look(to_float(self.images[:12]))
-            move, gap, reached = fit_shift(self.G_S, lambda images: self.look(images).features, wanted.images)
-            for G in (self.G_T, self.G_ema) if reached and s.shift else ():
-                shift_latents(G, s.shift * move)
+            wanted = to_float(self.images[:12])
+            move, gap, reached = fit_shift(self.G_S, lambda images: self.look(images).features, wanted)
+            if shifting := reached and s.shift > 0:
+                shift_latents(self.G_T, s.shift * move)
+                shift_latents(self.G_ema, s.shift * move)
             self.pace.fill_(min(max(gap / FAR, 1 / 4), 1) ** s.settle)  # large steps would only distort a near domain
-            shifted = "were shifted toward the pictures" if reached and s.shift else "were not shifted"
+            shifted = "were shifted toward the pictures" if shifting else "were not shifted"
             print(f"The latents {shifted}, and G_T learns at {float(self.pace):.0%} of its rate.", flush=True)
-        optimiser = adam(self.F.parameters(), 0.0016, (s.f_momentum, 0.992))
         for _ in range(s.f_warmup):
-            with updating(optimiser):
+            with updating(self.optimisers["F"]):
                 x = self.look(self.G_S(self.latents()), features=False).images
                 fn.l1_loss(self.F(x, x), x).backward()
 
@@ -960,8 +960,9 @@ def invert(G: Generator, lpips: LPIPS, photos: Tensor, steps: int = 60) -> tuple
     z is fitted first, since an adapted generator knows what to do with any z. The offsets add what z cannot say.
     """
     photos = shrink(photos, 64)
-    wanted, w = lpips.features(photos), G.styles(fixed_latents(G, 256))[:, 0]
-    z = fixed_latents(G, 256)[(w - w.mean(0)).norm(dim=1).argmin()].repeat(len(photos), 1)  # from a typical face
+    wanted, candidates = lpips.features(photos), fixed_latents(G, 256)
+    w = G.styles(candidates)[:, 0]
+    z = candidates[(w - w.mean(0)).norm(dim=1).argmin()].repeat(len(photos), 1)  # start from a typical face
     offsets = w.new_zeros(len(photos), G.n_styles, G.w_dim)
     fits = adam([z], 0.25, (0.9, 0.99)), adam([offsets], 0.12, (0.9, 0.99))
     for step in progress(range(steps), "Fitting"):

@@ -13,12 +13,17 @@ from .pictures import MAX_IMAGES
 NAMES = {"z": "z", "noise": "z", "w": "w", "ws": "w", "wp": "w", "latent": "w", "latents": "w", "dlatents": "w"}
 
 
+def is_w(x: Tensor, G: Any) -> bool:
+    """By its shape or, where z has the same, by its direction."""
+    if x.ndim > 2 or x.shape[1] != G.w_dim or G.w_dim != G.z_dim:
+        return x.ndim > 2 or x.shape[1] == G.w_dim
+    # A random z has a cosine of about 1 / sqrt(length) with the mean w, and a w far more.
+    return bool(torch.cosine_similarity(x, G.mean_w(), -1).mean() > 3 / math.sqrt(G.w_dim))
+
+
 def as_batch(x: Any, kind: str | None, G: Any) -> Tensor:
     x = torch.atleast_2d(containers.as_tensor(x).float().to(G.w_avg.device))
-    if kind is None:  # a random z has a cosine of about 1 / sqrt(length) with the mean w, and a w far more
-        fits_w = x.ndim > 2 or x.shape[1] == G.w_dim != G.z_dim
-        like_w = x.shape[-1] == G.w_dim and torch.cosine_similarity(x, G.mean_w(), -1).mean() > 3 / math.sqrt(G.w_dim)
-        kind = "w" if fits_w or like_w else "z"
+    kind = kind or ("w" if is_w(x, G) else "z")
     if kind == "w" and x.ndim == 2:  # one face's layers, or else several faces
         x = x[None] if len(x) == G.n_styles else x[:, None]
     if x.shape[1:] not in ([(G.z_dim,)] if kind == "z" else [(1, G.w_dim), (G.n_styles, G.w_dim)]):
