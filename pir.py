@@ -662,7 +662,7 @@ def real_batch(images: Tensor, batch: int) -> Tensor:
 
 
 @torch.no_grad()
-def update_average(G_ema: "Generator", G: "Generator", decay: float) -> None:
+def update_average(G_ema: nn.Module, G: nn.Module, decay: float) -> None:
     torch._foreach_lerp_(list[Tensor](G_ema.parameters()), list[Tensor](G.parameters()), 1 - decay)
 
 

@@ -1,7 +1,8 @@
-"""PIR's rivals, each as a variation on pir.Trainer."""
+"""The rivals that adapt the generator, each as a variation on pir.Trainer."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -11,12 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as fn
 
 import pir
+from bench import ada
 from stylegan2_ops.pictures import to_float
-
-# They share the paper's StyleGAN2 settings. They have no translator, and their average is scaled to short runs.
-OWN_LOSS: dict[str, Any] = dict(rec_every=1, f_steps=0, f_width=1, lambda1=1.0, keep=0.0)
-WITH_PATCHES = OWN_LOSS | dict(recipe="paper", average=0.98)
-IMAGE_LEVEL_ONLY = WITH_PATCHES | dict(image_every=1, anchors=False)
 
 
 class FineTuning(pir.Trainer):
@@ -63,13 +60,20 @@ class MineGAN(FineTuning):
         super().iterate(plan)
 
 
+@contextmanager
+def recording(modules: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
+    """A list that takes each output of these modules."""
+    outputs: list[Tensor] = []
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(lambda _, __, x: outputs.append(x.float())))
+        yield outputs
+
+
 def activations(G: pir.Generator, styles: Tensor) -> list[Tensor]:
     """The output of each of G's convolutions."""
-    outputs: list[Tensor] = []
-    hooks = [conv.register_forward_hook(lambda _, __, x: outputs.append(x.float())) for conv in G.convs]
-    G.synthesise(styles)
-    for hook in hooks:
-        hook.remove()
+    with recording(G.convs) as outputs:
+        G.synthesise(styles)
     return outputs
 
 
@@ -91,8 +95,7 @@ class CDC(FineTuning):
 
     def content_loss(self, S: Any, T: Any) -> Tensor:
         z = self.latents()
-        source = activations(self.G_S, self.G_S.styles(z))
-        target = activations(self.G_T, self.G_T.styles(z))
+        source, target = (activations(G, G.styles(z)) for G in (self.G_S, self.G_T))
         layers = torch.randint(1, len(source), (len(z),), device=self.device)
         return 1000 * distance_consistency(source, target, layers)
 
@@ -148,12 +151,107 @@ class RSSA(FineTuning):
         super().iterate(plan)
 
     def content_loss(self, S: Any, T: Any) -> Tensor:
-        def layers(z: Tensor) -> list[tuple[Tensor, Tensor]]:
-            return list(zip(*(activations(G, G.styles(z)) for G in (self.G_S, self.G_T)), strict=True))
-
-        size = self.G_S.size
-        terms = [0.8 * self_correlation(s, t) for s, t in layers(self.latents()) if s.shape[-1] >= max(size // 4, 8)]
-        if self.disturb:
-            for s, t in layers(0.85 * self.latents()[:1] + 0.15 * self.latents())[:-2]:
-                terms.append(0.4 * disturbance_correlation(s, t, 4 if s.shape[-1] >= max(size // 4, 8) else 1))
+        generators, z, large = (self.G_S, self.G_T), self.latents(), max(self.G_S.size // 4, 8)
+        layers = zip(*(activations(G, G.styles(z)) for G in generators), strict=True)
+        terms = [0.8 * self_correlation(s, t) for s, t in layers if s.shape[-1] >= large]
+        if self.disturb:  # its latents are not pulled
+            z = 0.85 * self.latents()[:1] + 0.15 * self.latents()
+            for s, t in zip(*(activations(G, pir.Generator.styles(G, z))[:-2] for G in generators), strict=True):
+                terms.append(0.4 * disturbance_correlation(s, t, 4 if s.shape[-1] >= large else 1))
         return torch.stack(terms).sum()
+
+
+class RICK(FineTuning):
+    """Zhao et al. 2023: by Fisher information, the top --keep of the filters are frozen, and the least are pruned."""
+
+    warmup, rank_every, pruned_share = 250, 50, 0.001
+
+    def prepare(self) -> None:
+        convs = self.G_T.convs[1:]
+        self.kinds = [  # each is ranked apart. A layer is its weight, and its bias if that belongs to the filter
+            [[conv.get_parameter("weight")] for conv in convs],
+            [list(conv.get_submodule("affine").parameters()) for conv in convs],
+            [list(conv.parameters()) for block in self.D.blocks for conv in block.children()],
+        ]
+        ranked = [p for kind in self.kinds for layer in kind for p in layer]
+        self.free, self.alive = ({p: torch.ones_like(p) for p in ranked} for _ in range(2))
+        self.last = set(nn.ModuleList([self.D.conv, self.D.dense, self.D.out]).parameters())
+        self.open = self.last | {*convs.parameters(), *self.D.blocks.parameters()}
+        for name in ("G", "D"):
+            self.optimisers[name].register_step_pre_hook(self.mask)
+
+    def plan(self, step: int) -> Any:
+        warm = step >= self.warmup
+        return super().plan(step), warm, warm and (step - self.warmup) % self.rank_every == 0
+
+    def iterate(self, plan: Any) -> None:
+        plan, self.warm, rank = plan
+        if rank:
+            self.rank(self.fisher(plan))
+        if self.warm:
+            super().iterate(plan)
+            return
+        if plan.r1:
+            self.step_R1(plan)
+        real, fake, _ = self.batches(plan)
+        with pir.updating(self.optimisers["D"], self.optimisers["patches"]):
+            (pir.L_D(self.judge(plan, fake()), False) + pir.L_D(self.judge(plan, real()), True)).backward()
+
+    def fisher(self, plan: pir.Plan) -> dict[Tensor, Tensor]:
+        """The squared gradients of G's loss and of D's, summed over five pairs of single images."""
+        plan = plan._replace(image_level=True, scale=0)
+        information: dict[Tensor, Tensor] = {p: torch.zeros_like(p) for p in self.free}
+        of_D = [p for layer in self.kinds[2] for p in layer]
+        of_G = [p for kind in self.kinds[:2] for layer in kind for p in layer]
+        with pir.unfrozen(information):
+            for _ in range(5):
+                images = self.G_T(self.latents()[:1]), pir.real_batch(self.images, 1)
+                fake, real = (self.judge(plan, self.look(x, plan.patch_level)) for x in images)
+                for loss, weights in ((pir.L_G(fake), of_G), (pir.L_D(fake, False) + pir.L_D(real, True), of_D)):
+                    for p, gradient in zip(weights, torch.autograd.grad(loss, weights, retain_graph=True), strict=True):
+                        information[p] += gradient.square()
+        return information
+
+    def rank(self, information: dict[Tensor, Tensor]) -> None:
+        for kind in self.kinds:
+            filters = [sum(information[p].reshape(len(p), -1).mean(1) for p in layer) / len(layer) for layer in kind]
+            ordered = torch.cat(filters).sort().values  # type: ignore[arg-type]
+            low, high = (ordered[int(q * (len(ordered) - 1))] for q in (self.pruned_share, 1 - self.settings.keep))
+            for layer, x in zip(kind, filters, strict=True):
+                for p in layer:
+                    rows = x.view(-1, *[1] * (p.ndim - 1))  # type: ignore[union-attr]
+                    self.free[p].copy_(self.alive[p].mul_(rows > low) * (rows <= high))
+                    p.mul_(self.alive[p])
+
+    def mask(self, optimiser: torch.optim.Optimizer, *_: Any) -> None:
+        """Before a step. Adam has no momentum here, so a weight without a gradient stays."""
+        for p in (p for group in optimiser.param_groups for p in group["params"] if p.grad is not None):
+            if p not in (self.open if self.warm else self.last):
+                p.grad = None
+            elif p in self.free:
+                p.grad.mul_(self.free[p])
+
+
+class WeditGAN(FineTuning):
+    """Duan et al. 2024: G is frozen but for one offset of w for each layer, and D sees augmented images."""
+
+    def prepare(self) -> None:
+        def moved(styles: Callable[[Tensor], Tensor], offsets: Tensor, z: Tensor) -> Tensor:
+            return styles(z) + offsets
+
+        for G in (self.G_ema, self.G_T):
+            offsets = nn.Parameter(G.w_avg.new_zeros(G.n_styles, G.w_dim), requires_grad=False)
+            G.offsets, G.styles = offsets, partial(moved, G.styles, offsets)  # type: ignore[method-assign]
+        self.optimisers["G"] = pir.adam([offsets], self.settings.lr_g, (0.0, 0.992))
+        self.chance = self.lambda1.new_zeros(())
+
+    def judge(self, plan: pir.Plan, batch: pir.Batch) -> list[Tensor]:
+        logits = super().judge(plan, batch._replace(view=ada.augment(batch.view, self.chance)))
+        if batch is self.real and plan.image_level:
+            ada.adjust(self.chance, logits[0])
+        return logits
+
+    def batches(self, plan: pir.Plan) -> Any:
+        real, *others = super().batches(plan)
+        self.real = real()
+        return lambda: self.real, *others

@@ -1,26 +1,27 @@
-"""Train, score and time every method on one target, and write its tables and picture grids.
+"""Train, time and score every method on one target, and write its tables and picture grids.
 
-Each method's result is a file of its own, so the same command continues after a stop.
+Each run's result is a file of its own, so the same command continues after a stop.
 """
 
-import itertools
 import json
 import re
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import MISSING, asdict, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image, ImageDraw
 from torch import Tensor
+from torch.nn import functional as fn
 
 import pir
-from bench import ablations, baselines, metrics, speed
+from bench import methods, metrics, report, speed
+from bench.methods import DEFAULT, METHODS, RIVALS, SEEDS, Method
+from bench.report import Scores, Stop
 from stylegan2_ops.devices import choose_device, keep_freed_memory
 from stylegan2_ops.files import UserError, replacing
 from stylegan2_ops.options import one_line_errors, parse, setting
@@ -28,70 +29,22 @@ from stylegan2_ops.pictures import to_float, to_picture
 from stylegan2_ops.replay import Stepper, seeded
 from stylegan2_ops.runs import digest
 
-Scores = dict[str, float]
-STEPS = pir.Settings(source="", target="").steps
-
-
-@dataclass
-class Method:
-    table: str
-    trainer: type[pir.Trainer] = pir.Trainer
-    settings: dict[str, Any] = field(default_factory=dict)
-    stops: tuple[int, ...] = (STEPS,)  # where it is scored
-    seeds: int = 1
-    shots: int | None = None
-    source_D: bool = True
-
-
-SEARCH = (200, 600, 1200, 2400)
-METHODS = {
-    "PIR, default": Method("methods", stops=(100, 350, STEPS), seeds=3),
-    "PIR, paper recipe": Method("methods", settings={"recipe": "paper"}, stops=(100, 200, 500, 1000, 2000, 3000, 5000)),
-    "Fine-tuning": Method("methods", baselines.FineTuning, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
-    "FreezeD": Method("methods", baselines.FreezeD, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
-    "MineGAN": Method("methods", baselines.MineGAN, baselines.IMAGE_LEVEL_ONLY, SEARCH, seeds=3),
-    "CDC": Method("methods", baselines.CDC, baselines.WITH_PATCHES, SEARCH, seeds=3),
-    "RSSA": Method("methods", baselines.RSSA, baselines.WITH_PATCHES, SEARCH, seeds=3),
-    "No reconstruction": Method("recipe", settings={"lambda1": 0.0}),
-    "Plain LPIPS for L_rec": Method("recipe", ablations.PlainLPIPS, {"f_steps": 0}),
-    "No shift": Method("recipe", settings={"shift": 0.0}),
-    "The shift alone": Method("recipe", settings={"lr_g": 0.0}, stops=(1,)),
-    "No settling": Method("recipe", settings={"settle": 0.0}),
-    "Fixed lambda1": Method("recipe", settings={"keep": 0.0}),
-    "Patches from D": Method("recipe", settings={"patches": "d"}),
-    "Anchors": Method("recipe", settings={"anchors": True}),
-    "No recolouring in F": Method("recipe", settings={"f_recolour": False, "f_warmup": 100}),
-    "Source without D": Method("recipe", source_D=False),
-    "In float32": Method("recipe", settings={"precision": "float32"}),
-    "CDC's loss for L_rec": Method("recipe", baselines.CDC, baselines.OWN_LOSS),
-    "l1 on images": Method("ablations", ablations.L1Images),
-    "l1 on codes": Method("ablations", ablations.L1Codes),
-    "Adversarial": Method("ablations", ablations.Adversarial),
-    "Source only": Method("ablations", ablations.SourceOnly),
-    "Target only": Method("ablations", ablations.TargetOnly),
-    "5 shots": Method("ablations", shots=5),
-    "1 shot": Method("ablations", shots=1),
-}
-
 
 @dataclass(kw_only=True)
 class Options(metrics.ScoringOptions):
     """Compare PIR with its rivals and its ablations on one target."""
 
+    real: str = setting(MISSING, "all the pictures of the target domain")
     target: str = setting(MISSING, "the training pictures")
     out: str = setting(MISSING, "the folder for the results")
+    ablations: bool = setting(True, "also vary the default recipe and its reconstruction")
     only: str = setting("", "a regular expression for the jobs to run, which are named like cdc-seed0")
-    parts: str = setting("train,time,report", "what to do")
-    max_steps: int = setting(5000, "stop every method here at the latest", low=1)
-    together: int = setting(1, "runs to train side by side, which fills a GPU at 64 px", low=1, high=16)
+    max_steps: int = setting(25_000, "stop every method here at the latest", low=1)
+    together: int = setting(1, "runs to train side by side, which fills a GPU; they are not timed", low=1, high=16)
 
 
-def slug(name: str) -> str:
-    return re.sub(r"\W+", "-", name.lower())
-
-
-def job_name(name: str, seed: int) -> str:
-    return f"{slug(name)}-seed{seed}"
+def job_name(name: str, seed: int, method: Method) -> str:
+    return re.sub(r"[^\w.]+", "-", name.lower()) + "-trial" * (method.table == "trials") + f"-seed{seed}"
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -102,20 +55,18 @@ def write_json(path: Path, content: Any) -> None:
 class Job:
     """One method with one seed. On a GPU it has a stream and a random state of its own, so that jobs overlap."""
 
-    def __init__(self, study: "Study", name: str, seed: int) -> None:
-        method, options = METHODS[name], study.options
-        self.path = study.out / f"{job_name(name, seed)}.json"
-        self.stops = sorted({min(stop, options.max_steps) for stop in method.stops})
-        settings = pir.Settings(source=options.source, target="", device=options.device, seed=seed, **method.settings)
-        if method.settings == {"recipe": "paper"}:  # cut short, its slow average would return mostly the source
-            settings.average **= settings.steps / self.stops[-1]
-        D = study.D if method.source_D else None
+    def __init__(self, study: "Study", name: str, method: Method, seed: int) -> None:
+        self.name, self.rows, options = name, list[Scores](), study.options
+        settings, self.stops = method.configure(study.G.size, options.max_steps, device=options.device, seed=seed)
+
+        def begin() -> None:
+            self.trainer = method.trainer(study.G, study.D, study.shots[: method.shots], settings)
+            self.trainer.prepare()
+
         with seeded(seed, study.device):
-            self.trainer = method.trainer(study.G, D, study.shots[: method.shots], settings)
-            self.preparation = speed.seconds(self.trainer.prepare, study.device)
+            self.seconds = speed.seconds(begin, study.device)
         self.stepper = Stepper(self.trainer.plan, self.trainer.iterate, seed, study.device)
         self.random = torch.cuda.default_generators[study.device.index].clone_state() if self.stepper.stream else None
-        self.rows: list[Scores] = []
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -127,6 +78,13 @@ class Job:
             yield
 
 
+def advance(jobs: list[Job], steps: range) -> None:
+    for step in steps:
+        for job in jobs:
+            with job.turn():
+                job.stepper(step)
+
+
 class Study:
     def __init__(self, options: Options) -> None:
         self.options, self.out, self.device = options, Path(options.out), choose_device(options.device)
@@ -136,9 +94,8 @@ class Study:
         identity = [digest(self.G.parameters()), digest([self.shots]), options.samples, options.inception]
         scored = (metrics.load_folder(folder, 32) for folder in (options.real, options.others) if folder)
         identity += [options.rough, options.max_steps, *(digest([images]) for images in scored)]
-        identity.append(asdict(pir.Settings(source="", target="")))  # the default recipe
-        self.G.requires_grad_(False)
-        self.G.to(self.device)
+        identity += [asdict(methods.FAST), {name: method.settings for name, method in RIVALS.items()}]
+        self.G.requires_grad_(False).to(self.device)
         self.out.mkdir(parents=True, exist_ok=True)
         if not any(self.out.iterdir()):
             write_json(self.out / "study.json", identity)
@@ -155,136 +112,99 @@ class Study:
 
     @cached_property
     def sources(self) -> Tensor:
-        return metrics.draw(self.G, self.z[:200], self.G.size)
+        return metrics.draw(self.G, self.z[: metrics.PAIRS], self.G.size)
 
     def score(self, generate: Callable[[Tensor], Tensor], picture: str, shots: Tensor) -> Scores:
         samples = metrics.draw(generate, self.z, self.G.size)
         to_picture(torch.cat(list(pir.shrink(to_float(samples[:12]), 128)), 2)).save(self.out / f"{picture}.png")
         return self.scorer(samples, shots, self.sources)
 
+    def curves(self, chosen: dict[str, Method], seeds: int = SEEDS) -> dict[str, list[Stop]]:
+        """For each of the methods that has run, its scores at each stop."""
+        runs = {name: [self.read(job_name(name, seed, m)) for seed in range(seeds)] for name, m in chosen.items()}
+        done = {name: [rows for rows in seeds if rows] for name, seeds in runs.items()}
+        return {name: [list(stop) for stop in zip(*seeds, strict=True)] for name, seeds in done.items() if seeds}
+
+    def rounds(self) -> Iterator[dict[str, Method]]:
+        """What to train. Each round depends on the first seeds' results in those before it."""
+        yield {name: method for name, method in METHODS.items() if self.options.ablations or method.table == "methods"}
+        if closest := report.strongest(self.curves(RIVALS, 1)):
+            yield {closest[0]: replace(RIVALS[closest[0]], seeds=SEEDS)}
+        if tunable := report.strongest(self.curves({name: m for name, m in RIVALS.items() if m.search}, 1)):
+            candidates = methods.with_our_discriminators(tunable[0])
+            yield (trials := {name: methods.trial(method) for name, method in candidates.items()})
+            if tuned := report.strongest(self.curves(trials, 1)):
+                yield {tuned[0]: replace(candidates[tuned[0]], seeds=SEEDS)}
+
     def train(self) -> None:
         if not self.read("source"):
             real = metrics.load_folder(self.options.real, self.G.size).to(self.device)
-            intra, _ = metrics.intra_lpips(self.scorer.lpips, real, self.shots.to(self.device))
-            write_json(self.out / "real.json", {"intra": intra})
+            write_json(self.out / "real.json", metrics.variety(self.scorer.lpips, real, self.shots.to(self.device)))
             write_json(self.out / "source.json", self.score(self.G, "source", self.shots))
-        wanted = [(name, seed, job_name(name, seed)) for name, m in METHODS.items() for seed in range(m.seeds)]
-        waiting = [
-            (name, seed) for name, seed, job in wanted if re.search(self.options.only, job) and not self.read(job)
-        ]
-        for first in range(0, len(waiting), self.options.together):
-            self.run([Job(self, *job) for job in waiting[first : first + self.options.together]])
+        for chosen in self.rounds():
+            wanted = [(job_name(name, seed, m), m, seed) for name, m in chosen.items() for seed in range(m.seeds)]
+            waiting = [job for job in wanted if re.search(self.options.only, job[0]) and not self.read(job[0])]
+            for first in range(0, len(waiting), self.options.together):
+                self.run([Job(self, *job) for job in waiting[first : first + self.options.together]])
 
     def run(self, jobs: list[Job]) -> None:
-        for step in range(1, max(job.stops[-1] for job in jobs) + 1):
-            for job in (job for job in jobs if step <= job.stops[-1]):
-                with job.turn():
-                    job.stepper(step - 1)
-            for job in (job for job in jobs if step in job.stops):
-                self.record(job, step)
+        for start, end in pairwise(sorted({0, *(stop for job in jobs for stop in job.stops)})):
+            going = [job for job in jobs if end <= job.stops[-1]]
+            going[0].seconds += speed.seconds(partial(advance, going, range(start, end)), self.device)
+            for job in (job for job in going if end in job.stops):
+                self.record(job, {"steps": end} | ({"seconds": job.seconds} if len(jobs) == 1 else {}))
 
-    def record(self, job: Job, step: int) -> None:
-        torch.get_device_module(self.device).synchronize()
+    def record(self, job: Job, row: Scores) -> None:
         trainer = job.trainer
-        job.rows.append({"steps": step} | self.score(trainer.G_ema, f"{job.path.stem}-{step}", trainer.images))
-        print(job.path.stem, {key: round(value, 3) for key, value in job.rows[-1].items()}, flush=True)
-        if step < job.stops[-1]:
+        job.rows.append(row | self.score(trainer.G_ema, f"{job.name}-{row['steps']}", trainer.images))
+        print(job.name, {key: round(value, 3) for key, value in job.rows[-1].items()}, flush=True)
+        if row["steps"] < job.stops[-1]:
             return
-        if job.path.stem == job_name("PIR, default", 0):
+        if self.options.ablations and job.name == job_name(DEFAULT, 0, METHODS[DEFAULT]):
             pir.preview(trainer)  # sets the translator's style
-            view = min(trainer.settings.view, 256)
-            scores = self.score(lambda z: trainer.F(pir.shrink(self.G(z), view)), "translator", self.shots)
-            write_json(self.out / "translator.json", scores)
-        write_json(job.path, job.rows)
+            translated = partial(through_translator, trainer, self.G)
+            write_json(self.out / "translator.json", self.score(translated, "translator", self.shots))
+        write_json(self.out / f"{job.name}.json", job.rows)
 
-    def time(self) -> None:
-        """Each method alone: the seconds of its preparation and of one iteration."""
-        for name in METHODS:
-            if self.read(job_name(name, 0)) and not self.read(f"{slug(name)}-time"):
-                job, count = Job(self, name, 0), 48 if self.device.type == "cuda" else speed.CYCLE
-                steps = itertools.count(baselines.MineGAN.mining_steps)
-                iterate = partial(next, map(job.stepper, steps))
-                speed.seconds(iterate, self.device, 2 * count if self.device.type == "cuda" else 4)  # to warm up
-                each = speed.seconds(iterate, self.device, count)
-                write_json(self.out / f"{slug(name)}-time.json", [job.preparation, each])
-
-    def curve(self, name: str) -> list[list[Scores]]:
-        """For each stop, the scores of each seed, with the seconds taken."""
-        runs = [run for seed in range(METHODS[name].seeds) if (run := self.read(job_name(name, seed)))]
-        preparation, each = self.read(f"{slug(name)}-time") or (0, 0)
-        return [
-            [row | {"seconds": preparation + each * row["steps"]} for row in stop] for stop in zip(*runs, strict=False)
-        ]
-
-    def report(self) -> None:
-        default, lines = self.curve("PIR, default"), []
-        if not default:
-            raise UserError("the report needs the default recipe's results")
-        budget = mean(default[-1], "seconds")
-        for table in ("methods", "recipe", "ablations"):
-            rows = [("Source", "source", [self.read("source")])]
-            for name in ["PIR, default", *(n for n, m in METHODS.items() if m.table == table and n != "PIR, default")]:
-                curve = self.curve(name)
-                for label, stop in chosen(name, curve, budget) if curve else ():
-                    rows.append((name + label, f"{job_name(name, 0)}-{stop[0]['steps']}", stop))
-            if table == "ablations":
-                rows.append(("The translator's output", "translator", [self.read("translator")]))
-            lines += [
-                "",
-                "| Method | Seeds | Steps | Seconds | FID | Intra-LPIPS | Balance | Pairing | In-domain |",
-                "|---" * 9 + "|",
-            ]
-            lines += [f"| {label} | {len(stop)} | {' | '.join(cells(stop))} |" for label, _, stop in rows]
-            labelled([(label, self.out / f"{picture}.png") for label, picture, _ in rows]).save(
-                self.out / f"table-{table}.png"
-            )
-        text = "\n".join([f"The real target set's intra-LPIPS is {self.read('real')['intra']:.3f}.", *lines, ""])
-        (self.out / "tables.md").write_text(text)
-        print(text)
+    def report(self) -> str:
+        known, real = list(self.rounds()), self.read("real")
+        parts = [f"The real set's intra-LPIPS is {real['intra']:.3f}."]
+        for table in ("methods", "trials", "recipe", "ablations"):
+            chosen = {name: m for found in known for name, m in found.items() if m.table == table}
+            if not (curves := self.curves(chosen)):
+                continue
+            chosen, curves = {DEFAULT: METHODS[DEFAULT]} | chosen, self.curves({DEFAULT: METHODS[DEFAULT]}) | curves
+            rows, pictures = [("Source", [self.read("source")])], ["source"]
+            for name, curve in curves.items():
+                jobs = (job_name(name, seed, chosen[name]) for seed in range(SEEDS))
+                job = next(filter(self.read, jobs))
+                for label, stop in report.chosen(curve):
+                    rows.append((name + label, stop))
+                    pictures.append(f"{job}-{stop[0]['steps']}")
+            if table == "ablations" and self.read("translator"):
+                rows.append(("The translator's output", [self.read("translator")]))
+                pictures.append("translator")
+            parts.append(report.table(rows))
+            sheet = [(label, self.out / f"{picture}.png") for (label, _), picture in zip(rows, pictures, strict=True)]
+            report.labelled(sheet).save(self.out / f"table-{table}.png")
+            if table == "methods" and DEFAULT in curves:
+                published = {name: curve for name, curve in curves.items() if name in RIVALS}
+                tuned = {name: curve for name, curve in curves.items() if name not in METHODS}
+                lines = [line for rivals in (published, tuned) for line in report.margins(curves[DEFAULT][-1], rivals)]
+                parts.append("\n".join(lines))
+        return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def mean(stop: list[Scores], key: str) -> float:
-    return statistics.mean(row[key] for row in stop)
-
-
-def chosen(name: str, curve: list[list[Scores]], budget: float) -> list[tuple[str, list[Scores]]]:
-    """The default early and as it ends. A rival at its best, and at its best that pairs within the default's time."""
-    if name == "PIR, default" or len(curve) == 1:
-        return [*((", stopped early", stop) for stop in curve[:-1]), ("", curve[-1])]
-    best = partial(min, key=partial(mean, key="fid"))
-    paired = [stop for stop in curve if mean(stop, "pairing") >= 0.9 and mean(stop, "seconds") <= budget]
-    if not paired or best(paired) is best(curve) or name == "PIR, paper recipe":
-        return [("", best(curve))]
-    return [("", best(curve)), (", paired and in time", best(paired))]
-
-
-def cells(stop: list[Scores]) -> Iterator[str]:
-    """Means over the seeds, with the standard deviation where it matters."""
-    for key, digits in dict(steps=0, seconds=1, fid=1, intra=3, balance=2, pairing=2, in_domain=2).items():
-        values = [row[key] for row in stop if key in row and (row[key] or key != "seconds")]  # 0 if not timed
-        text = f"{statistics.mean(values):.{digits}f}" if values else ""
-        if len(values) > 1 and key in ("fid", "intra", "pairing", "in_domain"):
-            text += f" ± {statistics.stdev(values):.{digits}f}"
-        yield text
-
-
-def labelled(rows: list[tuple[str, Path]]) -> Image.Image:
-    pictures = [Image.open(path).convert("RGB") for _, path in rows]
-    width, height = pictures[0].size
-    sheet = Image.new("RGB", (200 + width, height * len(rows)), "white")
-    for i, ((label, _), picture) in enumerate(zip(rows, pictures, strict=True)):
-        sheet.paste(picture, (200, i * height))
-        ImageDraw.Draw(sheet).text((4, (i + 0.5) * height), label, "black", anchor="lm", font_size=12)
-    return sheet
+def through_translator(trainer: pir.Trainer, G: pir.Generator, z: Tensor) -> Tensor:
+    return fn.interpolate(trainer.F(pir.shrink(G(z), min(trainer.settings.view, 256))), G.size, mode="bicubic")
 
 
 def main(options: Options) -> None:
     keep_freed_memory()
-    if unknown := set(options.parts.split(",")) - {"train", "time", "report"}:
-        raise UserError(f"--parts has no {unknown.pop()}")
     study = Study(options)
-    for part in options.parts.split(","):
-        getattr(study, part)()
+    study.train()
+    (study.out / "tables.md").write_text(text := study.report(), encoding="utf-8")
+    print(text)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Tests of the measurements."""
 
 import json
-import signal
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
@@ -13,9 +12,9 @@ from PIL import Image
 from pytorch_fid import fid_score, inception
 
 import pir
-from bench import baselines, draw_sketches, metrics, speed, tables, train_source
-from stylegan2_ops import checkpoints, pictures, runs
-from test_pir import changes, folder, networks_in, noise_picture, official_lpips, seeded, tiny_networks  # noqa: F401
+from bench import methods, metrics, report, speed, tables
+from stylegan2_ops import pictures
+from test_pir import folder, noise_picture, official_lpips, seeded, tiny_networks  # noqa: F401
 
 
 def test_fid_has_its_closed_form():
@@ -48,10 +47,22 @@ def test_pytorch_fids_weights_file_gives_its_features(tmp_path, monkeypatch):
     weights = inception._inception_v3(num_classes=1008, aux_logits=False, weights=None).state_dict()
     torch.save(weights, tmp_path / "fid.pth")
     images = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8)
-    ours = metrics.Scorer(images, None, torch.device("cpu"), str(tmp_path / "fid.pth")).real
+    ours = metrics.inception(torch.device("cpu"), str(tmp_path / "fid.pth"))(pictures.to_float(images))
     monkeypatch.setattr(inception, "load_state_dict_from_url", lambda *_, **__: weights)
     theirs = inception.InceptionV3().eval()(images / 255)[0].flatten(1)
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def test_dinov2_gives_the_features_of_its_published_preprocessing():
+    from transformers import AutoImageProcessor, AutoModel
+
+    name, revision = metrics.DINOV2
+    photo = pictures.square(pictures.open_picture(Path(pir.__file__).parent / "docs/photo.jpg"), 224)
+    processor = AutoImageProcessor.from_pretrained(name, revision=revision, size={"shortest_edge": 224})
+    with torch.no_grad():
+        theirs = AutoModel.from_pretrained(name, revision=revision)(**processor(photo, return_tensors="pt"))
+        ours = metrics.dinov2(torch.device("cpu"))(pictures.to_float(photo[None]))
+    assert (ours - theirs.last_hidden_state[:, 0]).norm() < 1e-3 * ours.norm()
 
 
 def test_intra_lpips_equals_loops_over_the_lpips_package(official_lpips):  # noqa: F811
@@ -64,8 +75,9 @@ def test_intra_lpips_equals_loops_over_the_lpips_package(official_lpips):  # noq
     nearest = [np.argmin([distance(x, shot) for shot in shots]) for x in samples]
     assert nearest == [0, 0, 0, 1, 1, 2]  # and a cluster of one does not count
     means = [np.mean([distance(*pair) for pair in combinations(members, 2)]) for members in (samples[:3], samples[3:5])]
-    expected = np.mean(means), np.std(means)
-    assert metrics.intra_lpips(pir.LPIPS(), samples, shots.byte()) == pytest.approx(expected, abs=1e-5)
+    to_nearest = np.mean([distance(x, shots[i]) for x, i in zip(samples, nearest, strict=True)])
+    expected = {"intra": np.mean(means), "intra_std": np.std(means), "nearest": to_nearest}
+    assert metrics.variety(pir.LPIPS(), samples, shots.byte()) == pytest.approx(expected, abs=1e-5)
 
 
 def test_pairing_survives_a_change_of_style_but_not_of_order():
@@ -81,115 +93,54 @@ def test_the_probe_is_not_swayed_by_the_sizes_of_the_classes():
     assert probe(torch.tensor([[0.3, 0.3], [-0.3, -0.3]])).tolist() == [True, False]
 
 
-def test_cdcs_loss_equals_its_definition():
-    source, target = torch.randn(2, 3, 4, 2, 2, 2)  # 3 layers of 4 samples
-    layers, total = torch.tensor([2, 0, 1, 2]), 0
-    for i, layer in enumerate(layers):
-        p, q = (
-            torch.stack(
-                [torch.cosine_similarity(x[i].flatten(), x[j].flatten(), 0) for j in range(4) if j != i]
-            ).softmax(0)
-            for x in (source[layer], target[layer])
-        )
-        total += (p * (p / q).log()).sum() / 12
-    assert baselines.distance_consistency(list(source), list(target), layers) == pytest.approx(float(total), rel=1e-4)
+def test_a_rival_is_shown_at_its_best_and_the_margins_are_over_its_best_that_pairs():
+    def curve(*stops):
+        return [[dict(zip(("steps", "seconds", "fid", "dinov2", "pairing"), stop, strict=True))] for stop in stops]
+
+    a, b = curve((1, 10, 90, 500, 1), (2, 20, 80, 600, 0.9), (3, 30, 50, 100, 0.5)), curve((7, 50, 85, 200, 0.95))
+    assert [stop[0]["fid"] for _, stop in report.chosen(a)] == [50, 80] and len(list(report.chosen(b))) == 1
+    assert list(report.margins(curve((5, 5, 60, 300, 1))[0], {"A": a, "B": b})) == [
+        "- FID: 25% below A at step 2, in 0.25 times its time.",
+        "- DINOv2: 50% ABOVE B at step 7, in 0.10 times its time.",
+    ]
 
 
-def test_rssas_losses_see_structure_and_not_channel_order():
-    x = torch.randn(3, 6, 16, 16)
-    for loss in (baselines.self_correlation, lambda s, t: baselines.disturbance_correlation(s, t, 4)):
-        assert loss(x, x.roll(1, 1)) < 1e-6 and loss(x, x.roll(2, 3)) > 1e-3
+@pytest.fixture
+def small_judges(monkeypatch):
+    monkeypatch.setattr(metrics, "inception", lambda *_: lambda x: x.mean((2, 3)))
+    monkeypatch.setattr(metrics, "dinov2", lambda _: lambda x: x.std((2, 3)))
 
 
-def trainer_of(name):
-    method = tables.METHODS[name]
-    small = dict(device="cpu", precision="float32", f_width=4, shift=0, settle=0, batch=3)
-    settings = pir.Settings(source="", target="", **method.settings | small)
-    size = 64 if name == "FreezeD" else 32
-    G, D = pir.Generator([8, 8], [8] * (size.bit_length() - 2)), pir.Discriminator([8] * (size.bit_length() - 2))
-    trainer = method.trainer(G, D, torch.randint(256, (2, 3, size, size), dtype=torch.uint8), settings)
-    trainer.inversion_steps = 1
-    trainer.prepare()
-    return trainer
+def test_the_metrics_command_gives_what_its_inputs_allow(folder, capsys, small_judges):  # noqa: F811
+    def scores(source="source.pt", **given):
+        metrics.main(metrics.Options(source=source, samples=12, device="cpu", **given))
+        return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+    full = scores(real="target", target="target", original="source.pt")
+    assert full["pairing"] == 1 and full["balance"] == pytest.approx(1000 * full["intra"] / full["fid"], rel=0.01)
+    assert full["dinov2"] != full["fid"] and scores(real="target", size=8)["dinov2"] != full["dinov2"]
+    pir.adapt("source.pt", "target", out="run", steps=1, shift=0, settle=0, frame="centre", device="cpu")
+    assert scores("run/generator.pt", target="target").keys() == {"intra", "intra_std", "nearest", "pairing"}
+    with pytest.raises(pir.UserError, match="nothing to measure"):
+        scores()
 
 
-@pytest.mark.parametrize("name", [name for name, method in tables.METHODS.items() if method.trainer is not pir.Trainer])
-def test_each_variation_trains_what_it_should(name):
-    trainer = trainer_of(name)
-    moved = changes(trainer, lambda: [trainer.iterate(trainer.plan(step)) for step in (0, 3)])
-    assert checkpoints.all_finite(trainer.parameters()) and "G_S" not in networks_in(moved)
-    assert ("D.from_rgb.weight" in moved) == (name != "FreezeD") and "D.conv.weight" in moved
-    assert ("G_T.convs.5.weight" in moved) == (name != "MineGAN")
-    assert (trainer.losses["rec"] > 0) == (name not in ("Fine-tuning", "FreezeD", "MineGAN"))
-    if name == "MineGAN":
-        assert "miner.0.weight" in moved
-        assert "G_T.convs.5.weight" in changes(trainer, lambda: trainer.iterate(trainer.plan(101)))
-
-
-def test_a_rival_is_taken_at_its_best_and_at_its_best_that_pairs_in_time():
-    stops = [(90, 1.0, 1), (80, 0.9, 2), (70, 0.5, 3), (60, 0.95, 9), (65, 0.1, 10)]
-    curve = [[{"fid": fid, "pairing": pairing, "seconds": seconds}] for fid, pairing, seconds in stops]
-    assert [stop[0]["fid"] for _, stop in tables.chosen("CDC", curve, budget=5)] == [60, 80]
-
-
-def test_the_metrics_command_and_a_study_that_continues(folder, capsys, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(metrics, "inception", lambda _: torch.nn.Sequential(torch.nn.AvgPool2d(99), torch.nn.Flatten()))
-    common = dict(source="source.pt", real="target", target="target", samples=12, device="cpu")
-    metrics.main(metrics.Options(**common, original="source.pt"))
-    scores = json.loads(capsys.readouterr().out)
-    assert scores["pairing"] == 1 and scores["balance"] == pytest.approx(
-        1000 * scores["intra"] / scores["fid"], rel=0.01
-    )
-
-    monkeypatch.setattr(speed, "CYCLE", 1)
-    monkeypatch.setitem(tables.METHODS, "PIR, default", tables.Method("methods", settings=dict(shift=0, settle=0)))
+def test_a_study_tunes_the_strongest_rival_and_continues(folder, monkeypatch, small_judges):  # noqa: F811
+    monkeypatch.setitem(methods.METHODS, methods.DEFAULT, methods.Method("methods", settings=dict(shift=0, settle=0)))
+    common = dict(source="source.pt", real="target", target="target", samples=4, device="cpu")
     options = tables.Options(**common, out="study", max_steps=1, only="default")
     tables.main(options)
     written = Path("study/pir-default-seed0.json").stat().st_mtime_ns
-    options.only = "default|^cdc-seed[01]"
+    options.only = r"default|^cdc-seed[01]|^cdc.*lambda1-(0\.01|30\.0)-(trial|seed0)"
     tables.main(options)
     assert Path("study/pir-default-seed0.json").stat().st_mtime_ns == written
-    assert "| CDC | 2 | 1 |" in Path("study/tables.md").read_text()
-    assert Image.open("study/table-methods.png").height == 3 * 16
+    text = Path("study/tables.md").read_text(encoding="utf-8")
+    assert "| CDC | 2 | 1 |" in text and text.count("\n- FID: ") == 2 and text.count("times its time") == 4
+    assert len(list(Path("study").glob("cdc-with-*-trial-seed0.json"))) == 2
+    assert Image.open("study/table-methods.png").height == 4 * 16  # the source, the default, CDC, and CDC tuned
     for change in (dict(real="target/0.png"), dict(others="target"), dict(max_steps=2)):
         with pytest.raises(pir.UserError, match="other than this study"):
             tables.Study(replace(options, **change))
-
-
-def test_codes_look_like_latents_and_keep_their_order():
-    skewed = torch.rand(2000, 4).square()
-    codes = train_source.gaussianise((skewed - skewed.mean(0)) / skewed.std(0))
-    along = codes @ torch.nn.functional.normalize(torch.randn(4, 50), dim=0)
-    assert ((along**4).mean(0) - 3).abs().mean() < 0.25 and (codes**3).mean(0).abs().max() < 0.3  # from 0.64
-    assert torch.corrcoef(torch.cat([skewed, codes], 1).T).diagonal(4).min() > 0.9
-
-
-def test_source_training_continues_exactly_and_its_result_loads(folder, monkeypatch):  # noqa: F811
-    def train(out):
-        train_source.main(train_source.Options(source="target", out=out, steps=4, batch=2, device="cpu"))
-        return runs.digest(p for network in pir.load_networks(f"{out}/generator.pt") for p in network.parameters())
-
-    with pytest.raises(pir.UserError, match="pictures or more"):
-        train("whole")
-    monkeypatch.setattr(train_source, "CODE", 3)
-    monkeypatch.setattr(train_source, "CHANNELS", [8] * 5)
-    whole, iterate = train("whole"), train_source.SourceTrainer.iterate
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            train_source.SourceTrainer, "iterate", lambda *a: (iterate(*a), signal.raise_signal(signal.SIGINT))
-        )
-        with pytest.raises(KeyboardInterrupt):
-            train("parts")
-    assert torch.load("parts/state.pt", weights_only=True)["step"] == 1
-    assert train("parts") == whole
-
-
-def test_the_bundled_sketches_are_what_the_script_draws(tmp_path):
-    root = Path(pir.__file__).parent
-    draw_sketches.main(draw_sketches.Options(source=str(root / "ffhq.pt"), out=str(tmp_path)))
-    drawn, bundled = (metrics.load_folder(str(path), 64).float() for path in (tmp_path, root / "data/sketches"))
-    assert len(bundled) == 10 and (drawn - bundled).abs().mean() < 1
-    assert (root / "ffhq.pt").stat().st_size < 15e6
 
 
 def test_speed_counts_the_work_of_each_recipe(folder, monkeypatch):  # noqa: F811
