@@ -1,4 +1,4 @@
-"""Train a small source generator from scratch.
+"""Train a small source generator from scratch, or with --grow hand one to grow_source.py.
 
 A GAN alone needs millions of images to find what a face is. So each picture gets a fixed code, the codes look like
 random latents, and G first learns to draw each picture from its code. Discriminators then add what the codes omit.
@@ -8,24 +8,23 @@ import copy
 import math
 import sys
 from dataclasses import MISSING, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as fn
-from torch.nn.utils.parametrizations import spectral_norm
 
 import pir
-from bench.metrics import load_folder
-from stylegan2_ops import checkpoints
+from bench.grow_source import Grower
+from bench.source_parts import Heads, as_source, deblocked, faces
 from stylegan2_ops.devices import choose_device, choose_precision, keep_freed_memory
 from stylegan2_ops.files import UserError
 from stylegan2_ops.options import one_line_errors, parse, setting
-from stylegan2_ops.pictures import sheet, to_float
+from stylegan2_ops.pictures import find_images, read_images, to_float
 from stylegan2_ops.replay import seeded
-from stylegan2_ops.runs import claimed, digest
+from stylegan2_ops.runs import claimed, digest, progress
 
 SIZE, Z_DIM, CODE = 64, 128, 64  # a latent is a picture's code, and then random numbers
 CHANNELS = [256, 256, 128, 64, 32]  # of G and D, from 4 px up
@@ -54,9 +53,10 @@ STAGES = (
 
 @dataclass(kw_only=True)
 class Options(pir.Options):
-    """Train a 64 px StyleGAN2 on the pictures in --source. Ctrl-C saves, and the same command continues."""
+    """Train a 64 px StyleGAN2 on the pictures in --source, or double one's size. The same command continues."""
 
     source: str = setting(MISSING, "a folder of pictures")
+    grow: str = setting("", "a source of 64 px or more to begin from; the result has twice its size")
     out: str = setting("runs/source", "the run's folder; its generator.pt is the source")
     steps: int = setting(8_000, "iterations; the stages are shares of this number", low=1)
     batch: int = setting(64, "images in each step", low=2, high=1024)
@@ -66,21 +66,17 @@ class Options(pir.Options):
 
 
 def emphasis(x: Tensor) -> Tensor:
-    """Weights (H, W) with mean 1 for a batch (B, C, H, W). Highest in the middle, where the subject is."""
+    """Weights (H, W) with mean 1 for a batch (..., H, W). Highest in the middle, where the subject is."""
     across = (torch.arange(x.shape[-1], device=x.device) + 0.5) / x.shape[-1] - 0.5
     weights = 1 + 6 * torch.exp(-(across**2 + (across[:, None] - 0.08) ** 2) / (2 * 0.17**2))
     return weights / weights.mean()
-
-
-def layers(lpips: pir.LPIPS, images: Tensor) -> list[Tensor]:
-    return [x.permute(0, 3, 1, 2) for x in lpips.features(images)]  # each (B, C, H, W)
 
 
 def describe(lpips: pir.LPIPS, images: Tensor) -> Tensor:
     """One row for each uint8 image: its LPIPS features and its colours, both on a coarse grid."""
     pixels = to_float(images)
     parts = [0.01 * fn.avg_pool2d(pixels * emphasis(pixels).sqrt(), 4)]
-    for x in layers(lpips, pixels)[1:]:
+    for x in (layer.permute(0, 3, 1, 2) for layer in lpips.features(pixels)[1:]):
         pool = max(x.shape[-1] // 8, 1)
         parts.append(pool * fn.avg_pool2d(x * emphasis(x).sqrt(), pool))
     return torch.cat([part.flatten(1) for part in parts], 1)
@@ -120,29 +116,9 @@ def augment(x: Tensor) -> Tensor:
     return x * ~(rows[..., None] & columns[..., None, :])
 
 
-def vgg_head(channels: int, halvings: int) -> nn.Module:
-    """A discriminator on one layer of frozen features, as in Projected GAN (Sauer et al. 2021)."""
-    convs = [nn.Conv2d(channels, 64, 1, bias=False)]
-    convs += [nn.Conv2d(128 if i else 64, 128, 3, stride=2, padding=1, bias=False) for i in range(halvings)]
-    blocks = (
-        nn.Sequential(spectral_norm(c), nn.BatchNorm2d(c.out_channels, track_running_stats=False), nn.LeakyReLU(0.2))
-        for c in convs
-    )
-    return nn.Sequential(*blocks, spectral_norm(nn.Conv2d(convs[-1].out_channels, 1, 3, padding=1)))
-
-
 def as_matrix(x: Tensor) -> Tensor:
     """A view, if a convolution's weight is channels_last."""
     return x.movedim(1, -1).flatten(1)
-
-
-def with_unit_weights(G: pir.Generator) -> pir.Generator:
-    """The same function, since demodulation cancels a weight's scale. Learning rates assume a scale of 1."""
-    G = copy.deepcopy(G)
-    for conv in G.convs:
-        weight = conv.get_parameter("weight")
-        weight.div_(weight.std())
-    return G
 
 
 class SourceTrainer(nn.Module):
@@ -155,7 +131,7 @@ class SourceTrainer(nn.Module):
         self.G, self.D = pir.Generator([Z_DIM] * 3, CHANNELS), pir.Discriminator(CHANNELS)
         self.G_ema = copy.deepcopy(self.G).eval()
         self.lpips = pir.LPIPS()
-        self.heads = nn.ModuleList(vgg_head(len(head), 3 - i) for i, head in enumerate(self.lpips.weights[1:]))
+        self.heads = Heads(self.lpips)
         self.register_buffer("codes", torch.zeros(len(self.images), CODE))
         self.requires_grad_(False).to(images.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.G.precision = self.D.precision = choose_precision("auto", images.device)
@@ -214,15 +190,12 @@ class SourceTrainer(nn.Module):
         """G's loss. Each discriminator in use takes its own step first."""
         loss = 0.5 * ((fake - real).abs() * emphasis(real)).mean()
         if stage.lpips:
-            reals, fakes = layers(self.lpips, real), layers(self.lpips, fake)
+            reals, fakes = self.lpips.features(real), self.lpips.features(fake)
             for x, y in zip(reals, fakes, strict=True):
-                errors = fn.mse_loss(y, x, reduction="none").sum(1)
-                loss += stage.lpips * (errors * emphasis(x)).sum() / len(real)
+                errors = fn.mse_loss(y, x, reduction="none").sum(3)
+                loss += stage.lpips * (errors * emphasis(errors)).sum() / len(real)
         if stage.heads:
-            with pir.updating(self.optimisers["heads"]):
-                margins = torch.cat([self.logits(reals), -self.logits([x.detach() for x in fakes])])
-                (2 * (1 - margins).relu().mean()).backward()  # the hinge loss
-            loss -= stage.heads * self.logits(fakes).mean()
+            loss += stage.heads * self.heads.contest(self.optimisers["heads"], reals, fakes)
         if stage.D:
             real, fake = augment(real), augment(fake)
             with pir.updating(self.optimisers["D"]):
@@ -230,31 +203,28 @@ class SourceTrainer(nn.Module):
             loss += stage.D * pir.L_G([self.D(fake)])
         return loss
 
-    def logits(self, features: list[Tensor]) -> Tensor:
-        with torch.autocast(self.images.device.type, torch.bfloat16, self.G.precision == torch.bfloat16, False):
-            scaled = (x * math.sqrt(x[0].numel()) for x in features[1:])
-            return torch.cat([head(x) for head, x in zip(self.heads, scaled, strict=True)], 1).float()  # (B, 4, 4, 4)
-
-    def result(self) -> dict[str, Any]:
-        networks = checkpoints.export(with_unit_weights(self.G_ema), self.D)
-        return {net: {key: x.half() for key, x in networks[net].items()} for net in ("g_ema", "d")}
-
-    def preview(self) -> Image.Image:
-        return sheet((("", self.G_ema(z)) for z in pir.fixed_latents(self.G, 48).split(12)), SIZE)
-
 
 def main(options: Options) -> None:
     keep_freed_memory()
     device, out = choose_device(options.device), Path(options.out)
     if out.resolve().is_relative_to(Path(options.source).resolve()):
         raise UserError("--out must be outside --source")
+    if len(paths := find_images(options.source)) < CODE:
+        raise UserError(f"{options.source}: a source needs {CODE} pictures or more, and thousands to be good")
     with claimed(out) as run, seeded(options.seed, device):
-        images = load_folder(options.source, SIZE)
-        if len(images) < CODE:
-            raise UserError(f"{options.source}: a source needs {CODE} pictures or more, and thousands to be good")
-        run.identify({"source": digest([images]), "steps": options.steps, "seed": options.seed})
-        trainer = SourceTrainer(images.to(device), options)
-        run.train(trainer, trainer.preview, trainer.result)
+        identity = {"steps": options.steps, "seed": options.seed}
+        if options.grow:
+            small = pir.load_networks(options.grow)[0]
+            if small.size < SIZE:
+                raise UserError(f"{options.grow}: --grow needs a source of {SIZE} px or more")
+            images = torch.stack([deblocked(path, 2 * small.size) for path in progress(paths, "Reading")])
+            run.identify(identity | {"source": digest([images]), "grow": digest(small.parameters())})
+            trainer: Grower | SourceTrainer = Grower(small, images.to(device), options)
+        else:
+            images = read_images(paths, SIZE)
+            run.identify(identity | {"source": digest([images])})
+            trainer = SourceTrainer(images.to(device), options)
+        run.train(trainer, partial(faces, trainer.G_ema), partial(as_source, trainer.G_ema, trainer.D))
 
 
 if __name__ == "__main__":
