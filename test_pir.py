@@ -1462,7 +1462,7 @@ def test_framing_finds_a_face_keeps_a_good_crop_and_names_a_picture_without_one(
     scene.save(tmp_path / "0-scene.bmp")
     paths = pictures.find_images(tmp_path)
     paths.insert(1, ROOT / "data/sketches/0.png")
-    centres = pictures.read_images(paths, 64)
+    centres = pictures.read_images(paths, G.size)
     found, *others = pir.framed(paths, centres, G, pir.LPIPS())
     wanted = pictures.from_picture(face).float()
     assert (found - wanted).abs().mean() < 0.3 * (centres[0] - wanted).abs().mean()

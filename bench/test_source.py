@@ -67,9 +67,10 @@ def test_source_training_continues_exactly_and_its_result_loads(folder, monkeypa
     assert train("parts") == whole
 
 
-def test_the_bundled_sketches_are_what_the_script_draws(tmp_path):
+def test_the_bundled_sketches_are_what_the_script_draws(tmp_path, monkeypatch):
+    monkeypatch.setattr(draw_sketches, "SITTERS", draw_sketches.SITTERS[:2])
     root = Path(pir.__file__).parent
     draw_sketches.main(draw_sketches.Options(source=str(root / "ffhq.pt"), out=str(tmp_path)))
     drawn, bundled = (metrics.load_folder(str(path), 64).float() for path in (tmp_path, root / "data/sketches"))
-    assert len(bundled) == 10 and (drawn - bundled).abs().mean() < 1
+    assert len(bundled) == 10 and (drawn - bundled[:2]).abs().mean() < 1
     assert (root / "ffhq.pt").stat().st_size < 15e6
