@@ -1,5 +1,6 @@
 """What `bench.tables` compares, with the settings of each. bench/README.md lists the departures from their papers."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ class Method:
     settings: dict[str, Any] = field(default_factory=dict)
     search: tuple[str, float, float] | None = None  # its main weight, and the range in which that is tuned
     seeds: int = 1
+    until: float = math.inf  # the step at which seeds after the first stop
     shots: int | None = None
 
     def configure(self, size: int, max_steps: int, **given: Any) -> tuple[pir.Settings, list[int]]:

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 Scores = dict[str, float]
 Stop = list[Scores]  # one method at one step: the scores of each seed
+Clock = list[tuple[int, float]]  # the seconds after which a method reached some steps
 PAIRED = 0.9
 DISTANCES = {"fid": "FID", "dinov2": "DINOv2"}
 COLUMNS = {  # with their digits
@@ -27,6 +28,14 @@ def mean(stop: Stop, key: str) -> float:
     return statistics.mean([row[key] for row in stop if key in row] or [math.nan])
 
 
+def timed(clock: Clock | None, steps: float) -> Scores:
+    """The seconds to this step, by the line through the two readings that are nearest before it."""
+    if not clock:
+        return {}
+    (a, start), (b, end) = [(0, 0.0), *(reading for reading in clock if reading[0] <= steps)][-2:]
+    return {"seconds": end + (steps - b) * (end - start) / (b - a)}
+
+
 def paired(curve: Iterable[Stop]) -> list[Stop]:
     return [stop for stop in curve if mean(stop, "pairing") >= PAIRED]
 
@@ -39,6 +48,11 @@ def strongest(curves: dict[str, list[Stop]], key: str = "fid") -> tuple[str, Sto
     """The method and step with the least distance, among those that pair if any does."""
     stops = [(name, stop) for name, curve in curves.items() for stop in curve]
     return min(stops, key=lambda item: (not paired([item[1]]), mean(item[1], key)), default=None)
+
+
+def last_best(curve: list[Stop]) -> float:
+    """The later of a method's best steps by the two distances, while it pairs."""
+    return max(mean(best(paired(curve) or curve, key), "steps") for key in DISTANCES)
 
 
 def chosen(curve: list[Stop]) -> Iterator[tuple[str, Stop]]:

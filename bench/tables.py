@@ -1,4 +1,4 @@
-"""Train, time and score every method on one target, and write its tables and picture grids.
+"""Train, time and score every method on a target, and write its tables and picture grids.
 
 Each run's result is a file of its own, so the same command continues after a stop.
 """
@@ -6,11 +6,10 @@ Each run's result is a file of its own, so the same command continues after a st
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import MISSING, asdict, dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +18,20 @@ from torch import Tensor
 from torch.nn import functional as fn
 
 import pir
-from bench import methods, metrics, report, speed
+from bench import methods, metrics, report
+from bench.jobs import Job, Task, side_by_side
 from bench.methods import DEFAULT, METHODS, RIVALS, SEEDS, Method
 from bench.report import Scores, Stop
 from stylegan2_ops.devices import choose_device, keep_freed_memory
 from stylegan2_ops.files import UserError, replacing
 from stylegan2_ops.options import one_line_errors, parse, setting
 from stylegan2_ops.pictures import to_float, to_picture
-from stylegan2_ops.replay import Stepper, seeded
 from stylegan2_ops.runs import digest
 
 
 @dataclass(kw_only=True)
 class Options(metrics.ScoringOptions):
-    """Compare PIR with its rivals and its ablations on one target."""
+    """Compare PIR with its rivals and its ablations."""
 
     real: str = setting(MISSING, "all the pictures of the target domain")
     target: str = setting(MISSING, "the training pictures")
@@ -40,49 +39,19 @@ class Options(metrics.ScoringOptions):
     ablations: bool = setting(True, "also vary the default recipe and its reconstruction")
     only: str = setting("", "a regular expression for the jobs to run, which are named like cdc-seed0")
     max_steps: int = setting(25_000, "stop every method here at the latest", low=1)
-    together: int = setting(1, "runs to train side by side, which fills a GPU; they are not timed", low=1, high=16)
+    each: str = setting("", "names with commas between, which take the place of {} in --target and --real in turn")
+    together: int = setting(1, "runs to train side by side, which fills a GPU", low=1, high=32)
 
 
-def job_name(name: str, seed: int, method: Method) -> str:
-    return re.sub(r"[^\w.]+", "-", name.lower()) + "-trial" * (method.table == "trials") + f"-seed{seed}"
+def job_name(name: str, seed: int | None, method: Method) -> str:
+    """Without a seed, that of the run which times the method."""
+    kind = "-trial" * (method.table == "trials") + ("-clock" if seed is None else f"-seed{seed}")
+    return re.sub(r"[^\w.]+", "-", name.lower()) + kind
 
 
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as file:
         file.write(json.dumps(content).encode())
-
-
-class Job:
-    """One method with one seed. On a GPU it has a stream and a random state of its own, so that jobs overlap."""
-
-    def __init__(self, study: "Study", name: str, method: Method, seed: int) -> None:
-        self.name, self.rows, options = name, list[Scores](), study.options
-        settings, self.stops = method.configure(study.G.size, options.max_steps, device=options.device, seed=seed)
-
-        def begin() -> None:
-            self.trainer = method.trainer(study.G, study.D, study.shots[: method.shots], settings)
-            self.trainer.prepare()
-
-        with seeded(seed, study.device):
-            self.seconds = speed.seconds(begin, study.device)
-        self.stepper = Stepper(self.trainer.plan, self.trainer.iterate, seed, study.device)
-        self.random = torch.cuda.default_generators[study.device.index].clone_state() if self.stepper.stream else None
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        if self.random is None:
-            yield
-            return
-        torch.cuda.default_generators[self.trainer.device.index].graphsafe_set_state(self.random)
-        with torch.cuda.stream(self.stepper.stream):
-            yield
-
-
-def advance(jobs: list[Job], steps: range) -> None:
-    for step in steps:
-        for job in jobs:
-            with job.turn():
-                job.stepper(step)
 
 
 class Study:
@@ -120,51 +89,81 @@ class Study:
         return self.scorer(samples, shots, self.sources)
 
     def curves(self, chosen: dict[str, Method], seeds: int = SEEDS) -> dict[str, list[Stop]]:
-        """For each of the methods that has run, its scores at each stop."""
-        runs = {name: [self.read(job_name(name, seed, m)) for seed in range(seeds)] for name, m in chosen.items()}
-        done = {name: [rows for rows in seeds if rows] for name, seeds in runs.items()}
-        return {name: [list(stop) for stop in zip(*seeds, strict=True)] for name, seeds in done.items() if seeds}
+        """For each of the methods that has run, its scores at each stop that all its seeds reached."""
+        curves = {}
+        for name, method in chosen.items():
+            runs = filter(None, (self.read(job_name(name, seed, method)) for seed in range(seeds)))
+            clock = self.read(job_name(name, None, method))
+            if stops := list(zip(*runs, strict=False)):
+                curves[name] = [[row | report.timed(clock, row["steps"]) for row in stop] for stop in stops]
+        return curves
+
+    def repeated(self, chosen: dict[str, Method]) -> dict[str, Method]:
+        """The methods that are strongest by either distance, with more seeds, as far as their best steps."""
+        curves = self.curves(chosen, 1)
+        names = {found[0] for key in report.DISTANCES if (found := report.strongest(curves, key))}
+        return {name: replace(chosen[name], seeds=SEEDS, until=report.last_best(curves[name])) for name in names}
 
     def rounds(self) -> Iterator[dict[str, Method]]:
         """What to train. Each round depends on the first seeds' results in those before it."""
         yield {name: method for name, method in METHODS.items() if self.options.ablations or method.table == "methods"}
-        if closest := report.strongest(self.curves(RIVALS, 1)):
-            yield {closest[0]: replace(RIVALS[closest[0]], seeds=SEEDS)}
-        if tunable := report.strongest(self.curves({name: m for name, m in RIVALS.items() if m.search}, 1)):
-            candidates = methods.with_our_discriminators(tunable[0])
-            yield (trials := {name: methods.trial(method) for name, method in candidates.items()})
-            if tuned := report.strongest(self.curves(trials, 1)):
-                yield {tuned[0]: replace(candidates[tuned[0]], seeds=SEEDS)}
+        tunable = report.strongest(self.curves({name: m for name, m in RIVALS.items() if m.search}, 1))
+        candidates = methods.with_our_discriminators(tunable[0]) if tunable else {}
+        trials = {name: methods.trial(method) for name, method in candidates.items()}
+        yield self.repeated(RIVALS) | trials
+        if found := report.strongest(self.curves(trials, 1)):
+            yield (tuned := {found[0]: candidates[found[0]]})
+            yield self.repeated(tuned)
 
-    def train(self) -> None:
+    def wanted(self, name: str) -> bool:
+        return bool(re.search(self.options.only, name)) and not self.read(name)
+
+    def waiting(self) -> dict[str, Task]:
+        """The jobs of the first round that has any left."""
+        for chosen in self.rounds():
+            jobs = [(job_name(name, seed, m), m, seed) for name, m in chosen.items() for seed in range(m.seeds)]
+            if tasks := {str(self.out / job[0]): self.run(*job) for job in jobs if self.wanted(job[0])}:
+                return tasks
+        return {}
+
+    def begin(self, method: Method, seed: int) -> tuple[Job, list[int]]:
+        settings, stops = method.configure(self.G.size, self.options.max_steps, device=self.options.device, seed=seed)
+        return Job(partial(method.trainer, self.G, self.D, self.shots[: method.shots]), settings), stops
+
+    def score_source(self) -> None:
         if not self.read("source"):
             real = metrics.load_folder(self.options.real, self.G.size).to(self.device)
             write_json(self.out / "real.json", metrics.variety(self.scorer.lpips, real, self.shots.to(self.device)))
             write_json(self.out / "source.json", self.score(self.G, "source", self.shots))
-        for chosen in self.rounds():
-            wanted = [(job_name(name, seed, m), m, seed) for name, m in chosen.items() for seed in range(m.seeds)]
-            waiting = [job for job in wanted if re.search(self.options.only, job[0]) and not self.read(job[0])]
-            for first in range(0, len(waiting), self.options.together):
-                self.run([Job(self, *job) for job in waiting[first : first + self.options.together]])
 
-    def run(self, jobs: list[Job]) -> None:
-        for start, end in pairwise(sorted({0, *(stop for job in jobs for stop in job.stops)})):
-            going = [job for job in jobs if end <= job.stops[-1]]
-            going[0].seconds += speed.seconds(partial(advance, going, range(start, end)), self.device)
-            for job in (job for job in going if end in job.stops):
-                self.record(job, {"steps": end} | ({"seconds": job.seconds} if len(jobs) == 1 else {}))
-
-    def record(self, job: Job, row: Scores) -> None:
-        trainer = job.trainer
-        job.rows.append(row | self.score(trainer.G_ema, f"{job.name}-{row['steps']}", trainer.images))
-        print(job.name, {key: round(value, 3) for key, value in job.rows[-1].items()}, flush=True)
-        if row["steps"] < job.stops[-1]:
-            return
-        if self.options.ablations and job.name == job_name(DEFAULT, 0, METHODS[DEFAULT]):
-            pir.preview(trainer)  # sets the translator's style
-            translated = partial(through_translator, trainer, self.G)
+    def run(self, name: str, method: Method, seed: int) -> Task:
+        (job, stops), rows = self.begin(method, seed), []
+        for stop in (stop for stop in stops if stop <= method.until or not seed):
+            yield from job.advance(stop)
+            rows.append({"steps": stop} | self.score(job.trainer.G_ema, f"{name}-{stop}", job.trainer.images))
+            print(self.out / name, {key: round(value, 3) for key, value in rows[-1].items()}, flush=True)
+        if self.options.ablations and name == job_name(DEFAULT, 0, METHODS[DEFAULT]):
+            pir.preview(job.trainer)  # sets the translator's style
+            translated = partial(through_translator, job.trainer, self.G)
             write_json(self.out / "translator.json", self.score(translated, "translator", self.shots))
-        write_json(self.out / f"{job.name}.json", job.rows)
+        write_json(self.out / f"{name}.json", rows)
+
+    def clock(self, method: Method) -> report.Clock:
+        """The method alone on the device, from its preparation on. Of a long run, only the beginning."""
+        started, clock = time.perf_counter(), []
+        job, stops = self.begin(method, 0)
+        for stop in stops if stops[-1] < 2000 else (200, 300, 500):
+            list(job.advance(stop))
+            clock.append((stop, time.perf_counter() - started))
+        return clock
+
+    def time(self, clocks: dict[str, report.Clock]) -> None:
+        """Time the methods that have run. The pictures do not change their work, so studies share `clocks`."""
+        for label, method in (item for chosen in self.rounds() for item in chosen.items()):
+            name = job_name(label, None, method)
+            if method.table != "trials" and self.curves({label: method}) and self.wanted(name):
+                clocks[name] = clocks.get(name) or self.clock(method)
+                write_json(self.out / f"{name}.json", clocks[name])
 
     def report(self) -> str:
         known, real = list(self.rounds()), self.read("real")
@@ -199,12 +198,24 @@ def through_translator(trainer: pir.Trainer, G: pir.Generator, z: Tensor) -> Ten
     return fn.interpolate(trainer.F(pir.shrink(G(z), min(trainer.settings.view, 256))), G.size, mode="bicubic")
 
 
+def for_domain(options: Options, name: str) -> Options:
+    if "{}" not in options.target or "{}" not in options.real:
+        raise UserError("--each needs {} in --target and in --real")
+    paths = {key: getattr(options, key).replace("{}", name) for key in ("target", "real")}
+    return replace(options, **paths, out=str(Path(options.out, name)))
+
+
 def main(options: Options) -> None:
     keep_freed_memory()
-    study = Study(options)
-    study.train()
-    (study.out / "tables.md").write_text(text := study.report(), encoding="utf-8")
-    print(text)
+    each = [for_domain(options, name) for name in options.each.split(",")] if options.each else [options]
+    studies, clocks = list(map(Study, each)), dict[str, report.Clock]()
+    for study in studies:
+        study.score_source()
+    side_by_side(lambda: {name: task for study in studies for name, task in study.waiting().items()}, options.together)
+    for study in studies:
+        study.time(clocks)
+        (study.out / "tables.md").write_text(text := study.report(), encoding="utf-8")
+        print(study.out, text, sep="\n\n")
 
 
 if __name__ == "__main__":

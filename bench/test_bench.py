@@ -1,7 +1,9 @@
 """Tests of the measurements."""
 
 import json
+import shutil
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -12,9 +14,9 @@ from PIL import Image
 from pytorch_fid import fid_score, inception
 
 import pir
-from bench import methods, metrics, report, speed, tables
+from bench import jobs, methods, metrics, report, speed, tables
 from stylegan2_ops import pictures
-from test_pir import folder, noise_picture, official_lpips, seeded, tiny_networks  # noqa: F401
+from test_pir import assert_near, folder, large_networks, needs_gpu, official_lpips, seeded  # noqa: F401
 
 
 def test_fid_has_its_closed_form():
@@ -131,7 +133,7 @@ def test_a_study_tunes_the_strongest_rival_and_continues(folder, monkeypatch, sm
     options = tables.Options(**common, out="study", max_steps=1, only="default")
     tables.main(options)
     written = Path("study/pir-default-seed0.json").stat().st_mtime_ns
-    options.only = r"default|^cdc-seed[01]|^cdc.*lambda1-(0\.01|30\.0)-(trial|seed0)"
+    options.only = r"default|clock|^cdc-seed[01]|^cdc.*lambda1-(0\.01|30\.0)-(trial|seed0)"
     tables.main(options)
     assert Path("study/pir-default-seed0.json").stat().st_mtime_ns == written
     text = Path("study/tables.md").read_text(encoding="utf-8")
@@ -141,6 +143,56 @@ def test_a_study_tunes_the_strongest_rival_and_continues(folder, monkeypatch, sm
     for change in (dict(real="target/0.png"), dict(others="target"), dict(max_steps=2)):
         with pytest.raises(pir.UserError, match="other than this study"):
             tables.Study(replace(options, **change))
+
+
+def test_each_domain_gets_its_own_study_and_one_clock(folder, monkeypatch, small_judges):  # noqa: F811
+    monkeypatch.setitem(methods.METHODS, methods.DEFAULT, methods.Method("methods", settings=dict(shift=0, settle=0)))
+    shutil.copytree("target", "fewer", ignore=shutil.ignore_patterns("0.png"))
+    common = dict(source="source.pt", samples=4, device="cpu", max_steps=2, only="default", ablations=False)
+    tables.main(tables.Options(**common, target="{}", real="{}", each="target,fewer", out="both", together=2))
+    tables.main(tables.Options(**common, target="fewer", real="fewer", out="alone"))
+
+    def read(study, job):
+        return Path(study, f"pir-default-{job}.json").read_text()
+
+    assert read("alone", "seed0") == read("both/fewer", "seed0") != read("both/target", "seed0")
+    assert read("both/fewer", "clock") == read("both/target", "clock")
+    with pytest.raises(pir.UserError, match="--each needs"):
+        tables.main(tables.Options(**common, target="{}", real="target", each="target", out="neither"))
+
+
+def test_steps_beyond_a_clock_count_at_its_last_rate():
+    clock = [(200, 9.0), (300, 10.0), (500, 14.0)]
+    assert [report.timed(clock, steps)["seconds"] for steps in (200, 500, 1000)] == [9, 14, 24]
+
+
+def test_tasks_take_turns_and_the_next_begins_when_one_ends():
+    left, turns = {"a": 3, "b": 1, "c": 1}, []
+
+    def task(name):
+        for _ in range(left[name]):
+            turns.append(name)
+            yield
+        del left[name]
+
+    jobs.side_by_side(lambda: {name: task(name) for name in left}, 2)
+    assert "".join(turns) == "abaac"
+
+
+@needs_gpu
+def test_jobs_train_side_by_side_as_they_do_alone():
+    G, D = large_networks(128)
+    images = torch.randint(256, (3, 3, 128, 128), dtype=torch.uint8)
+
+    def moves(together):
+        settings = dict(source="", target="", device="cuda", shift=0, settle=0, lr_g=1e-5, lr_d=1e-5)
+        begun = [jobs.Job(partial(pir.Trainer, G, D, images), pir.Settings(**settings, seed=seed)) for seed in (0, 1)]
+        tasks = {str(i): job.advance(48) for i, job in enumerate(begun)}
+        jobs.side_by_side(lambda: {name: task for name, task in tasks.items() if task.gi_frame}, together)
+        return [job.trainer.G_T.convs[-1].weight.cpu() - G.convs[-1].weight for job in begun]
+
+    for together, alone in zip(moves(2), moves(1), strict=True):
+        assert_near(together, alone, 0.1)
 
 
 def test_speed_counts_the_work_of_each_recipe(folder, monkeypatch):  # noqa: F811

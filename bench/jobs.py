@@ -1,0 +1,61 @@
+"""Training runs that share one device. A small run leaves most of a GPU idle, so several of them take turns."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+import pir
+from stylegan2_ops.devices import choose_device
+from stylegan2_ops.replay import Stepper, seeded
+
+Task = Iterator[None]  # yields whenever another may have a turn
+AHEAD = 10  # iterations that a job queues on the device in one turn
+
+
+class Job:
+    """One trainer. On a GPU it has a stream and a random state of its own, so that jobs overlap."""
+
+    def __init__(self, make: Callable[[pir.Settings], pir.Trainer], settings: pir.Settings) -> None:
+        self.step, self.device = 0, choose_device(settings.device)
+        with seeded(settings.seed, self.device):
+            self.trainer = make(settings)
+            self.trainer.prepare()
+        self.stepper = Stepper(self.trainer.plan, self.trainer.iterate, settings.seed, self.device)
+        if self.stepper.stream:
+            self.stepper.stream.wait_stream(torch.cuda.current_stream(self.device))
+            self.random = torch.cuda.default_generators[self.device.index].clone_state()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        if not self.stepper.stream:
+            yield
+            return
+        generator = torch.cuda.default_generators[self.device.index]
+        before = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(self.random)
+        with torch.cuda.stream(self.stepper.stream):
+            yield
+        generator.graphsafe_set_state(before)
+
+    def advance(self, stop: int) -> Task:
+        """Train to this step. The device has finished with it when the task ends."""
+        while self.step < stop:
+            with self.turn():
+                for step in range(self.step, min(self.step + AHEAD, stop)):
+                    self.stepper(step)
+            self.step = step + 1
+            yield
+            while self.stepper.stream and not self.stepper.stream.query():
+                yield
+
+
+def side_by_side(waiting: Callable[[], dict[str, Task]], together: int) -> None:
+    """Run tasks until none waits. `waiting` names those that can begin or have not ended, and is asked after each."""
+    running: dict[str, Task] = {}
+    while tasks := waiting():
+        running |= [item for item in tasks.items() if item[0] not in running][: together - len(running)]
+        ended = None
+        while ended is None:
+            ended = next((name for name, task in running.items() if next(task, "ended")), None)
+        del running[ended]
