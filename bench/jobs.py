@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import ClassVar
+from weakref import WeakSet
 
 import torch
 
@@ -16,6 +18,8 @@ AHEAD = 10  # iterations that a job queues on the device in one turn
 class Job:
     """One trainer. On a GPU it has a stream and a random state of its own, so that jobs overlap."""
 
+    alive: ClassVar[WeakSet["Job"]] = WeakSet()
+
     def __init__(self, make: Callable[[pir.Settings], pir.Trainer], settings: pir.Settings) -> None:
         self.step, self.device = 0, choose_device(settings.device)
         with seeded(settings.seed, self.device):
@@ -23,6 +27,9 @@ class Job:
             self.trainer.prepare()
         self.stepper = Stepper(self.trainer.plan, self.trainer.iterate, settings.seed, self.device)
         if self.stepper.stream:
+            taken = {job.stepper.stream for job in self.alive}  # torch hands out the same 32 streams in turn
+            self.stepper.stream = next(x for x in (torch.cuda.Stream(self.device) for _ in range(32)) if x not in taken)
+            self.alive.add(self)
             self.stepper.stream.wait_stream(torch.cuda.current_stream(self.device))
             self.random = torch.cuda.default_generators[self.device.index].clone_state()
 
