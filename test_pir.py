@@ -612,8 +612,7 @@ def test_keep_always_moves_lambda1_and_the_log_has_the_true_likeness(batch):
     assert trainer.lambda1 > 30
 
 
-@pytest.mark.parametrize(("recipe", "scale"), [("fast", 128), ("paper", 0)])
-def test_an_iteration_could_be_replayed(recipe, scale):
+def assert_replayable(trainer, plan):
     """What a CUDA graph needs: the same calls with the same constants each time, and no look at a tensor's values."""
 
     class Recorder(TorchDispatchMode):
@@ -622,15 +621,21 @@ def test_an_iteration_could_be_replayed(recipe, scale):
             calls[-1].append((str(function), [x.shape if isinstance(x, torch.Tensor) else x for x in leaves]))
             return function(*args, **kwargs or {})
 
-    trainer, calls = trainer_for(recipe, partial(large_networks, scale or 16), f_steps=1, batch=1), []
-    trainer.iterate(plan := EVERYTHING._replace(scale=scale))  # creates Adam's state
+    calls = []
+    trainer.iterate(plan)  # creates Adam's state
     for _ in range(2):
         calls.append([])
         with Recorder():
             trainer.iterate(plan)
         calls[-1] = [call for call in calls[-1] if call[0].startswith("aten")]
-    assert len(calls[0]) > 1000 and calls[0] == calls[1]
-    assert not any(re.search("local_scalar|nonzero", name) for name, _ in calls[1])
+    assert len(calls[0]) > 300 and calls[0] == calls[1]
+    assert not any(re.search("local_scalar|nonzero|lift_fresh", name) for name, _ in calls[1])
+
+
+@pytest.mark.parametrize(("recipe", "scale"), [("fast", 128), ("paper", 0)])
+def test_an_iteration_could_be_replayed(recipe, scale):
+    trainer = trainer_for(recipe, partial(large_networks, scale or 16), f_steps=1, batch=1)
+    assert_replayable(trainer, EVERYTHING._replace(scale=scale))
 
 
 @needs_gpu

@@ -6,7 +6,7 @@ import torch
 import pir
 from bench import ada, baselines, methods
 from stylegan2_ops import checkpoints
-from test_pir import changes, networks_in, seeded  # noqa: F401
+from test_pir import assert_replayable, changes, networks_in, seeded  # noqa: F401
 
 OWN_TEST = ("RICK", "WeditGAN", "AdaIN", "FUNIT")
 VARIATIONS = [name for name, m in methods.METHODS.items() if m.trainer is not pir.Trainer and name not in OWN_TEST]
@@ -38,6 +38,12 @@ def test_each_variation_trains_what_it_should(name):
     if name == "MineGAN":
         assert "miner.0.weight" in moved
         assert "G_T.convs.5.weight" in moved_in(trainer, 101)
+
+
+@pytest.mark.parametrize("name", methods.RIVALS)
+def test_each_rivals_iteration_could_be_replayed(name):
+    trainer = trainer_of(methods.RIVALS[name], 64)
+    assert_replayable(trainer, trainer.plan(1200))  # a step with every periodic part
 
 
 def test_rick_warms_up_then_freezes_the_informative_filters_and_prunes_for_good():
