@@ -42,11 +42,12 @@ from stylegan2_ops import backend, checkpoints, conv2d, fused_bias_act, pictures
 from stylegan2_ops.checkpoints import BLUR, MAPPING_RATE
 from stylegan2_ops.devices import batch_size, choose_device, choose_precision, keep_freed_memory
 from stylegan2_ops.files import UserError, new_files, reading
+from stylegan2_ops.formats import read_saved
 from stylegan2_ops.latents import read_latents
 from stylegan2_ops.options import Options, one_line_errors, parse, setting
 from stylegan2_ops.pictures import to_float
 from stylegan2_ops.replay import seeded
-from stylegan2_ops.runs import claimed, digest, progress, read_saved
+from stylegan2_ops.runs import claimed, digest, progress
 
 # ======================================================================================================================
 # Settings
@@ -61,8 +62,8 @@ class Settings(Options):
     out: str = setting("", "the run's folder (default: runs/<target's name>)")
     recipe: str = setting("fast", "which defaults the other settings take", choices=("fast", "paper"))
     frame: str = setting("auto", "crop to the subject, or to the centre", paper="centre", choices=("auto", "centre"))
-    keep: float = setting(0.24, "how much of the source's content to keep; 0 fixes lambda1", paper=0.0, high=1)
-    steps: int = setting(500, "iterations; a larger number extends a finished run", paper=5000, low=1)
+    keep: float = setting(0.3, "how much of the source's content to keep; 0 fixes lambda1", paper=0.0, high=1)
+    steps: int = setting(300, "iterations; a larger number extends a finished run", paper=5000, low=1)
     batch: int = setting(4, "images in each step", low=1, high=1024)
     seed: int = setting(0, "decides every random choice", high=2**32 - 1)
     precision: str = setting("auto", "auto is bfloat16 where it is fast", choices=("auto", "float32", "bfloat16"))
@@ -80,7 +81,7 @@ class Settings(Options):
     mixing: float = setting(0.0, "chance of style mixing", paper=0.9, high=1)
     r1: float = setting(0.5, "gamma of the R1 penalty, applied every 16 iterations", paper=10.0)
     path_length: float = setting(0.0, "weight of the path-length penalty, applied every 4 iterations", paper=2.0)
-    average: float = setting(0.98, "decay of the averaged generator", paper=0.99778, high=1)
+    average: float = setting(0.97, "decay of the averaged generator", paper=0.99778, high=1)
     lambda1: float = setting(30.0, "weight of L_rec while the likeness equals --keep", paper=0.6)
     rec_every: int = setting(4, "iterations between those with L_rec and steps of F", paper=1, low=1)
     reuse: bool = setting(True, "the three steps share one batch of generated images", paper=False)
@@ -251,21 +252,28 @@ class DPatches(nn.Module):
         return self.conv(D.get_submodule(f"blocks.{self.depth}.conv1")(x)).flatten(1).float()  # (B, patches)
 
 
+class Head(nn.Sequential):
+    """A logit for each position of a layer (B, H, W, C). Standardised as in the examples, it learns twice as fast."""
+
+    def __init__(self, examples: Tensor) -> None:
+        super().__init__(Conv(examples.shape[3], 64, 1), Conv(64, 1, 1, activate=False))
+        variance, mean = torch.var_mean(examples.float(), (0, 1, 2))
+        self.mean, self.scale = nn.Buffer(mean), nn.Buffer((variance + 0.05 * variance.mean()).rsqrt())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(((x - self.mean.to(x)) * self.scale.to(x)).permute(0, 3, 1, 2)).flatten(1).float()
+
+
 class VGGPatches(nn.Module):
     """The default's: a small head on each LPIPS layer but the first. VGG knows more of pictures than ten can teach."""
 
-    def __init__(self, lpips: LPIPS, depth: int = 5) -> None:
+    def __init__(self, examples: list[Tensor]) -> None:
         super().__init__()
-        weights = list(lpips.weights)[1:depth]
-        self.norms = [math.sqrt(weight.sum()) for weight in weights]
-        self.heads = nn.ModuleList(nn.Sequential(Conv(len(w), 64, 1), Conv(64, 1, 1, activate=False)) for w in weights)
+        self.heads = nn.ModuleList(map(Head, examples[1:]))
 
     def forward(self, features: list[Tensor]) -> Tensor:
-        logits = []
-        for level, (x, norm, head) in enumerate(zip(features[1:], self.norms, self.heads, strict=True)):
-            x = x.permute(0, 3, 1, 2) * (math.sqrt(x[0].numel()) / norm)  # to a variance near 1
-            logits.append(head(x).flatten(1).float().repeat(1, 4**level))  # so that each layer counts the same
-        return torch.cat(logits, 1)  # (B, patches)
+        logits = [head(x) for head, x in zip(self.heads, features[1:], strict=True)]
+        return torch.cat([x.repeat(1, 4**level) for level, x in enumerate(logits)], 1)  # each layer counts the same
 
 
 # ======================================================================================================================
@@ -443,9 +451,6 @@ class Trainer(nn.Module):
         self.D = copy.deepcopy(D) if D and D.size == size else Discriminator(G.channels if size == G.size else narrow)
         self.F = (RecolouringTranslator if s.f_recolour else Translator)(s.f_width, s.f_kernel)
         self.lpips = LPIPS()
-        self.patches = VGGPatches(self.lpips) if s.patches == "vgg" else DPatches(self.D)
-        scales = [2**n for n in range(size.bit_length(), G.size.bit_length())]  # the sizes above the view's
-        self.details = nn.ModuleDict({str(scale): VGGPatches(self.lpips, CROP_DEPTH) for scale in scales})
         self.images = images.to(self.device)  # (N, 3, H, W), uint8
         self.anchors = nn.Buffer(torch.randn(len(images), G.z_dim))
         self.lambda1 = nn.Buffer(torch.tensor(s.lambda1))
@@ -458,6 +463,13 @@ class Trainer(nn.Module):
         precision = choose_precision(s.precision, self.device)
         self.G_S.precision = self.G_T.precision = self.D.precision = self.F.precision = precision
         self.lpips.vgg.to(precision)
+
+        x = torch.cat([to_float(self.images[:12]), *map(self.G_S, fixed_latents(self.G_S, 4).split(1))])
+        self.patches = VGGPatches(self.look(x).features) if s.patches == "vgg" else DPatches(self.D)
+        self.details = nn.ModuleDict()
+        for scale in (2**n for n in range(size.bit_length(), G.size.bit_length())):  # the sizes above the view's
+            self.details[str(scale)] = VGGPatches(self.look(x, False, random_crop(scale, size, len(x), x.device)).crops)
+        self.requires_grad_(False).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def log(self, name: str, value: Tensor) -> Tensor:
         self.losses[name].copy_(value.detach())
@@ -493,7 +505,7 @@ class Trainer(nn.Module):
         heads, rate = [*self.patches.parameters(), *self.details.parameters()], s.lr_g * float(self.pace)
         return {
             "D": adam(self.D.parameters(), s.lr_d, (0.0, 0.9906)),
-            "patches": adam(heads, s.lr_d * (10 if s.patches == "vgg" else 1), (0.0, 0.9906)),
+            "patches": adam(heads, s.lr_d * (4 if s.patches == "vgg" else 1), (0.0, 0.9906)),
             "G": adam(coarse, rate, (0.0, 0.992), {"params": fine, "lr": 6 * rate}),
             "F": adam(self.F.parameters(), 0.0016, (s.f_momentum, 0.992)),
         }

@@ -38,7 +38,7 @@ from torch.utils._pytree import tree_leaves
 
 import pir
 import stylegan2_ops
-from stylegan2_ops import checkpoints, conv2d, fused_bias_act, kernels, launcher, pictures, runs, upfirdn2d
+from stylegan2_ops import checkpoints, conv2d, formats, fused_bias_act, kernels, launcher, pictures, runs, upfirdn2d
 from stylegan2_ops.replay import Stepper
 
 ROOT = Path(pir.__file__).parent
@@ -477,6 +477,19 @@ def test_bfloat16_gives_nearly_float32s_losses(recipe):
         trainer.iterate(THREE_STEPS)
         losses.append([float(trainer.losses[name]) for name in ("D", "G", "rec", "F")])
     assert losses[1] == pytest.approx(losses[0], rel=0.1) and losses[1] != losses[0]
+
+
+def test_every_head_standardises_the_features_of_the_pictures_and_the_source():
+    images = pictures.read_images(pictures.find_images(ROOT / "data/sketches"), 128)
+    trainer, inputs = bundled_trainer(lambda _: images), []
+    x = torch.cat([pictures.to_float(images), trainer.G_S(torch.randn(4, trainer.G_S.z_dim))])
+    trainer.settings.view = 64
+    for head in (module for module in trainer.modules() if isinstance(module, pir.Head)):
+        head[0].register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+    trainer.judge(trainer.plan(1), trainer.look(x, crop=pir.random_crop(128, 64, len(x), x.device)))
+    assert len(inputs) == 4 + 3
+    for layer in inputs:
+        assert layer.mean((0, 2, 3)).abs().median() < 0.2 and 0.8 < layer.std((0, 2, 3)).quantile(0.75) < 1.2
 
 
 def test_the_result_is_a_running_average():
@@ -919,7 +932,7 @@ BAD_CHECKPOINTS = {
     "square": lambda: changed("input.input", torch.ones(1, 16, 5, 3)),
     "not finite": lambda: changed("to_rgb1.bias", torch.full((1, 3, 1, 1), math.nan)),
     "blur filter": lambda: changed("convs.0.conv.blur.kernel", torch.ones(4, 4)),
-    "newer version": lambda: saved({"pir_format": runs.FORMAT + 1}),
+    "newer version": lambda: saved({"pir_format": formats.FORMAT + 1}),
     "StyleGAN3": lambda: pickled(nvidia_torch(tensors(NVIDIA_G + "; synthesis.input.freqs 2"))),
     "StyleGAN1": lambda: pickled(nvidia_tf(extra=[("4x4/Conv/StyleMod/weight", np.ones((2, 2), "f"))])),
     "StyleGAN1 or an older": lambda: pickled(nvidia_tf(version=3)),
@@ -1403,7 +1416,37 @@ def stored_layout(out):
 def test_the_stored_format_changes_only_with_its_version(folder):
     """Users' files must open in every later release: a new layout needs a new version and a migration."""
     adapt()
-    assert stored_layout("runs/target") == (4, 332073616)
+    assert stored_layout("runs/target") == (5, 3976844629)
+
+
+def in_format_4(out):
+    """A run's state, without what format 5 added."""
+    state = torch.load(f"{out}/state.pt", weights_only=True)
+    weights = {key: x for key, x in state["weights"].items() if not key.endswith((".mean", ".scale"))}
+    return state | {"pir_format": 4, "weights": weights}
+
+
+@pytest.mark.parametrize(("size", "view"), [(16, 64), (128, 64), (512, 2048)])
+def test_heads_from_format_4_judge_as_they_did(folder, size, view):
+    trainer = trainer_for(networks=partial(large_networks, size), view=view)
+    torch.save({"pir_format": 4, "identity": {}, "weights": runs.own_weights(trainer)}, "state.pt")
+    torch.save(in_format_4("."), "state.pt")
+    trainer.load_state_dict(trainer.state_dict() | formats.read_saved(Path("state.pt"))["weights"])
+    features = trainer.look(torch.rand(1, 3, size, size)).features
+    for patches in (trainer.patches, *trainer.details.values()):
+        for head, x, weight in zip(patches.heads, features[1:], trainer.lpips.weights[1:], strict=False):
+            as_then = x.permute(0, 3, 1, 2) * (x.numel() / weight.sum()).sqrt()
+            assert_near(head(x), head[1](head[0](as_then)).flatten(1), 1e-4)
+
+
+def test_a_run_in_format_4_continues(folder):
+    adapt()
+    torch.save(in_format_4("runs/target"), "runs/target/state.pt")
+    torch.save(torch.load("runs/target/generator.pt") | {"pir_format": 4}, "runs/target/generator.pt")
+    assert stored_layout("runs/target") == (4, 332073616)  # as the release wrote it
+    adapt("--steps 3")
+    state = torch.load("runs/target/state.pt")
+    assert (state["pir_format"], state["step"]) == (5, 3) and not state["weights"]["patches.heads.0.mean"].any()
 
 
 @pytest.mark.parametrize(
@@ -1413,7 +1456,9 @@ def test_a_run_in_an_older_format_opens_and_continues_under_its_own_command(fold
     """The layouts are those of files that the releases wrote."""
     as_then = "--no-f-recolour --view 2048 --keep 0.28 --r1 10"
     adapt(f"{as_then} --out old")
-    state, result = (torch.load(f"old/{name}.pt", weights_only=True) for name in ("state", "generator"))
+    state, result = in_format_4("old"), torch.load("old/generator.pt", weights_only=True)
+    shutil.copytree("old", "new")
+    torch.save(state, "new/state.pt")
     for key in [*later, "view", "frame", "f_recolour", "snapshot_every"]:
         del state["identity"][key], result["settings"][key]
     del state["identity"]["steps"], state["identity"]["trainer"], state["weights"]["pace"], result["source"]

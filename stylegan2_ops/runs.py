@@ -20,48 +20,11 @@ from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from . import containers
 from .checkpoints import all_finite
 from .files import UserError, reading, replacing
+from .formats import FORMAT, read_saved
 from .options import flag
 from .replay import Stepper
-
-FORMAT = 4  # of generator.pt and state.pt
-ADDED: dict[int, dict[str, Any]] = {  # the settings that each format added, as older runs behaved
-    2: {"shift": 0.0},
-    3: {"settle": 0.0},
-    4: {"view": 2048, "frame": "centre", "f_recolour": False, "trainer": "Trainer"},
-}
-
-
-def read_saved(path: Path) -> dict[str, Any]:
-    """A state.pt or generator.pt, brought to the present format."""
-    content = containers.read(path)
-    version = content.get("pir_format", FORMAT) if isinstance(content, dict) else FORMAT
-    if version > FORMAT:
-        raise UserError("written by a newer version of PIR; upgrade to open it")
-    for newer in range(version + 1, FORMAT + 1):
-        content["identity" if "identity" in content else "settings"].update(ADDED[newer])
-    if version < 4 and "identity" in content:
-        if "f_reuse" in content["identity"]:
-            migrate_first_layout(content)
-        s, weights = content["identity"], content["weights"]
-        weights["pace"] = (weights["lambda1"] / s["lambda1"]).nan_to_num(1).clamp(max=1) ** s["settle"]
-        if (result := path.with_name("generator.pt")).exists():  # only this file had the run's length
-            s["steps"] = containers.read(result)["settings"]["steps"]
-    return content
-
-
-def migrate_first_layout(state: dict[str, Any]) -> None:
-    """Format 1 began with the paper's patch head alone, inside D's optimiser, and with a fixed lambda1."""
-    s, optimisers = state["identity"], state["optimisers"]
-    s |= {"patches": "d", "anchors": True, "keep": 0.0, "reuse": s.pop("f_reuse") and not s["mixing"]}
-    del s["anchor_std"]
-    state["weights"] = {key.replace("patch_head.", "patches."): x for key, x in state["weights"].items()}
-    state["weights"]["lambda1"] = torch.tensor(s["lambda1"])
-    head = sum(key.startswith("D.") for key in state["weights"])  # its two tensors come after D's
-    optimisers["patches"] = {i - head: optimisers["D"].pop(i) for i in list(optimisers["D"]) if i >= head}
-    state["log"] = [[*row, 0.0, s["lambda1"]] for row in state["log"]]
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
