@@ -253,7 +253,7 @@ class DPatches(nn.Module):
 
 
 class Head(nn.Sequential):
-    """A logit for each position of a layer (B, H, W, C). Standardised as in the examples, it learns twice as fast."""
+    """A logit for each position of a layer (B, H, W, C). It learns sooner with each channel standardised."""
 
     def __init__(self, examples: Tensor) -> None:
         super().__init__(Conv(examples.shape[3], 64, 1), Conv(64, 1, 1, activate=False))
@@ -464,6 +464,7 @@ class Trainer(nn.Module):
         self.G_S.precision = self.G_T.precision = self.D.precision = self.F.precision = precision
         self.lpips.vgg.to(precision)
 
+        # The heads' examples: some of the pictures, and of the source's images.
         x = torch.cat([to_float(self.images[:12]), *map(self.G_S, fixed_latents(self.G_S, 4).split(1))])
         self.patches = VGGPatches(self.look(x).features) if s.patches == "vgg" else DPatches(self.D)
         self.details = nn.ModuleDict()

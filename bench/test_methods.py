@@ -106,7 +106,7 @@ def test_rivals_run_their_published_length_with_r1_scaled_to_the_size():
     assert (stops, settings.r1, settings.average) == ([200, 500, 1000, 1750], 2.5, 0.99778)
     settings, stops = methods.RIVALS["CDC"].configure(256, 500)
     assert (stops, settings.r1) == ([200, 500], 10) and settings.average == pytest.approx(0.978, abs=1e-3)
-    assert methods.METHODS[methods.DEFAULT].configure(256, 25_000)[1] == [500]
+    assert methods.METHODS[methods.DEFAULT].configure(256, 25_000)[1] == [300]
 
 
 def test_cdcs_loss_equals_its_definition():
