@@ -1452,13 +1452,17 @@ def test_a_run_in_format_4_continues(folder):
 @pytest.mark.parametrize(
     ("layout", "later"), [((1, 470290121), ["shift", "settle"]), ((2, 1804320085), ["settle"]), ((3, 696049408), [])]
 )
-def test_a_run_in_an_older_format_opens_and_continues_under_its_own_command(folder, layout, later, capsys):
+def test_a_run_in_an_older_format_opens_and_continues_under_its_own_command(folder, layout, later, capsys, monkeypatch):
     """The layouts are those of files that the releases wrote."""
+
+    def begin_with_the_heads_of_then(trainer):
+        formats.migrate_heads(weights := trainer.state_dict())
+        trainer.load_state_dict(weights)
+
+    monkeypatch.setattr(pir.Trainer, "prepare", begin_with_the_heads_of_then)
     as_then = "--no-f-recolour --view 2048 --keep 0.28 --r1 10"
     adapt(f"{as_then} --out old")
     state, result = in_format_4("old"), torch.load("old/generator.pt", weights_only=True)
-    shutil.copytree("old", "new")
-    torch.save(state, "new/state.pt")
     for key in [*later, "view", "frame", "f_recolour", "snapshot_every"]:
         del state["identity"][key], result["settings"][key]
     del state["identity"]["steps"], state["identity"]["trainer"], state["weights"]["pace"], result["source"]
