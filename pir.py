@@ -258,7 +258,8 @@ class Head(nn.Sequential):
     def __init__(self, examples: Tensor) -> None:
         super().__init__(Conv(examples.shape[3], 64, 1), Conv(64, 1, 1, activate=False))
         variance, mean = torch.var_mean(examples.float(), (0, 1, 2))
-        self.mean, self.scale = nn.Buffer(mean), nn.Buffer((variance + 0.05 * variance.mean()).rsqrt())
+        floor = 0.05 * variance.mean()  # some channels are silent in all the examples
+        self.mean, self.scale = nn.Buffer(mean), nn.Buffer((variance + floor).rsqrt())
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(((x - self.mean.to(x)) * self.scale.to(x)).permute(0, 3, 1, 2)).flatten(1).float()
@@ -464,12 +465,13 @@ class Trainer(nn.Module):
         self.G_S.precision = self.G_T.precision = self.D.precision = self.F.precision = precision
         self.lpips.vgg.to(precision)
 
-        # The heads' examples: some of the pictures, and of the source's images.
+        # The heads come last: those on VGG take their statistics from some pictures and some of the source's images.
         x = torch.cat([to_float(self.images[:12]), *map(self.G_S, fixed_latents(self.G_S, 4).split(1))])
         self.patches = VGGPatches(self.look(x).features) if s.patches == "vgg" else DPatches(self.D)
         self.details = nn.ModuleDict()
         for scale in (2**n for n in range(size.bit_length(), G.size.bit_length())):  # the sizes above the view's
-            self.details[str(scale)] = VGGPatches(self.look(x, False, random_crop(scale, size, len(x), x.device)).crops)
+            crop = random_crop(scale, size, len(x), self.device)
+            self.details[str(scale)] = VGGPatches(self.look(x, features=False, crop=crop).crops)
         self.requires_grad_(False).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def log(self, name: str, value: Tensor) -> Tensor:

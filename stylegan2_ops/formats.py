@@ -24,8 +24,9 @@ def read_saved(path: Path) -> dict[str, Any]:
     version = content.get("pir_format", FORMAT) if isinstance(content, dict) else FORMAT
     if version > FORMAT:
         raise UserError("written by a newer version of PIR; upgrade to open it")
-    for newer in (newer for newer in ADDED if newer > version):
-        content["identity" if "identity" in content else "settings"].update(ADDED[newer])
+    for newer, settings in ADDED.items():
+        if version < newer:
+            content["identity" if "identity" in content else "settings"].update(settings)
     if version < 4 and "identity" in content:
         if "f_reuse" in content["identity"]:
             migrate_first_layout(content)
