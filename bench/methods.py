@@ -89,5 +89,6 @@ def with_our_discriminators(name: str) -> dict[str, Method]:
 
 
 def trial(method: Method) -> Method:
-    """A run as short as the default's, with its average."""
-    return replace(method, table="trials", settings=method.settings | dict(steps=FAST.steps, average=FAST.average))
+    """A run in which the generator learns for as long as the default's does, with its average."""
+    steps = FAST.steps + getattr(method.trainer, "warmup", 0)
+    return replace(method, table="trials", settings=method.settings | dict(steps=steps, average=FAST.average))

@@ -101,6 +101,14 @@ def test_a_rival_trains_with_our_discriminators(name):
     assert {"patches", "D", "G_T"} <= networks_in(moved_in(trainer, 0)) and trainer.settings.r1 == 0.5
 
 
+@pytest.mark.parametrize("name", ["CDC", "RICK"])
+def test_a_trial_gives_the_generator_as_many_steps_as_the_default_does(name):
+    trainer = trainer_of(methods.trial(next(iter(methods.with_our_discriminators(name).values()))))
+    first = trainer.settings.steps - methods.FAST.steps
+    assert first == 0 or "G_T" not in networks_in(moved_in(trainer, first - 1))
+    assert "G_T" in networks_in(moved_in(trainer, first))
+
+
 def test_rivals_run_their_published_length_with_r1_scaled_to_the_size():
     settings, stops = methods.RIVALS["RICK"].configure(128, 25_000)
     assert (stops, settings.r1, settings.average) == ([200, 500, 1000, 1750], 2.5, 0.99778)
