@@ -48,16 +48,17 @@ class MineGAN(FineTuning):
         self.miner = nn.Sequential(pir.Linear(n, n, activate=True), pir.Linear(n, n), nn.RMSNorm(n, None, False))
         self.G_T.mapping.insert(0, self.miner.requires_grad_(False).to(self.device))
         self.G_ema.mapping.insert(0, copy.deepcopy(self.miner))
-        self.mining_adam = pir.adam(self.miner.parameters(), self.settings.lr_g, (0.0, 0.992))
-        self.full_adam = pir.adam(self.G_T.parameters(), self.settings.lr_g, (0.0, 0.992))
+        for name, network in (("miner", self.miner), ("G", self.G_T)):
+            self.optimisers[name] = pir.adam(network.parameters(), self.settings.lr_g, (0.0, 0.992))
 
     def plan(self, step: int) -> Any:
         return super().plan(step), step < self.mining_steps
 
     def iterate(self, plan: Any) -> None:
-        plan, mining = plan
-        self.optimisers["G"] = self.mining_adam if mining else self.full_adam
+        (plan, mining), optimisers = plan, self.optimisers
+        self.optimisers = optimisers | {"G": optimisers["miner" if mining else "G"]}
         super().iterate(plan)
+        self.optimisers = optimisers
 
 
 @contextmanager
@@ -175,6 +176,8 @@ class RICK(FineTuning):
         ]
         ranked = [p for kind in self.kinds for layer in kind for p in layer]
         self.free, self.alive = ({p: torch.ones_like(p) for p in ranked} for _ in range(2))
+        for i, mask in enumerate([*self.free.values(), *self.alive.values()]):  # so that they are saved
+            self.register_buffer(f"mask{i}", mask)
         self.last = set(nn.ModuleList([self.D.conv, self.D.dense, self.D.out]).parameters())
         self.open = self.last | {*convs.parameters(), *self.D.blocks.parameters()}
         for name in ("G", "D"):
@@ -243,7 +246,7 @@ class WeditGAN(FineTuning):
             offsets = nn.Parameter(G.w_avg.new_zeros(G.n_styles, G.w_dim), requires_grad=False)
             G.offsets, G.styles = offsets, partial(moved, G.styles, offsets)  # type: ignore[method-assign]
         self.optimisers["G"] = pir.adam([offsets], self.settings.lr_g, (0.0, 0.992))
-        self.chance = self.lambda1.new_zeros(())
+        self.chance = nn.Buffer(self.lambda1.new_zeros(()))
 
     def judge(self, plan: pir.Plan, batch: pir.Batch) -> list[Tensor]:
         logits = super().judge(plan, batch._replace(view=ada.augment(batch.view, self.chance)))

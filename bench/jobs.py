@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import Any, ClassVar
 from weakref import WeakSet
 
 import torch
@@ -10,6 +10,7 @@ import torch
 import pir
 from stylegan2_ops.devices import choose_device
 from stylegan2_ops.replay import Stepper, seeded
+from stylegan2_ops.runs import load_training_state, training_state
 
 Task = Iterator[None]  # yields whenever another may have a turn
 AHEAD = 10  # iterations that a job queues on the device in one turn
@@ -32,6 +33,15 @@ class Job:
             self.alive.add(self)
             self.stepper.stream.wait_stream(torch.cuda.current_stream(self.device))
             self.random = torch.cuda.default_generators[self.device.index].clone_state()
+
+    def state(self) -> dict[str, Any]:
+        """What `restore` needs beyond the preparation, which the seed repeats."""
+        return {"step": self.step} | training_state(self.trainer)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        with self.turn():
+            load_training_state(self.trainer, state)
+        self.step = state["step"]
 
     @contextmanager
     def turn(self) -> Iterator[None]:

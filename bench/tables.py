@@ -1,6 +1,6 @@
 """Train, time and score every method on a target, and write its tables and picture grids.
 
-Each run's result is a file of its own, so the same command continues after a stop.
+Each run has a file of its own, for its state and then for its result, so the same command continues after a stop.
 """
 
 import json
@@ -23,10 +23,12 @@ from bench.jobs import Job, Task, side_by_side
 from bench.methods import DEFAULT, METHODS, RIVALS, SEEDS, Method
 from bench.report import Scores, Stop
 from stylegan2_ops.devices import choose_device, keep_freed_memory
-from stylegan2_ops.files import UserError, replacing
+from stylegan2_ops.files import UserError, reading, replacing
 from stylegan2_ops.options import one_line_errors, parse, setting
 from stylegan2_ops.pictures import to_float, to_picture
 from stylegan2_ops.runs import digest
+
+STRETCH = 50  # iterations between the moments at which a run may be saved
 
 
 @dataclass(kw_only=True)
@@ -41,6 +43,7 @@ class Options(metrics.ScoringOptions):
     max_steps: int = setting(25_000, "stop every method here at the latest", low=1)
     each: str = setting("", "names with commas between, which take the place of {} in --target and --real in turn")
     together: int = setting(1, "runs to train side by side, which fills a GPU", low=1, high=32)
+    save_every: float = setting(60.0, "seconds between saves of an unfinished run")
 
 
 def job_name(name: str, seed: int | None, method: Method) -> str:
@@ -52,6 +55,18 @@ def job_name(name: str, seed: int | None, method: Method) -> str:
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as file:
         file.write(json.dumps(content).encode())
+
+
+def save(job: Job, rows: list[Scores], path: Path) -> None:
+    with replacing(path) as file:
+        torch.save(job.state() | {"rows": rows}, file)
+
+
+def restore(job: Job, path: Path) -> list[Scores]:
+    """Returns the scores that the job had by then."""
+    with reading(path):
+        job.restore(state := torch.load(path, map_location="cpu", weights_only=True))
+        return list(state["rows"])
 
 
 class Study:
@@ -137,9 +152,16 @@ class Study:
             write_json(self.out / "source.json", self.score(self.G, "source", self.shots))
 
     def run(self, name: str, method: Method, seed: int) -> Task:
-        (job, stops), rows = self.begin(method, seed), []
-        for stop in (stop for stop in stops if stop <= method.until or not seed):
-            yield from job.advance(stop)
+        (job, stops), rows, path = self.begin(method, seed), [], self.out / f"{name}.pt"
+        if path.exists():
+            rows = restore(job, path)
+        saved = time.monotonic()
+        for stop in [stop for stop in stops if stop <= method.until or not seed][len(rows) :]:
+            while job.step < stop:
+                yield from job.advance(min(job.step + STRETCH, stop))
+                if time.monotonic() >= saved + self.options.save_every:
+                    save(job, rows, path)
+                    saved = time.monotonic()
             rows.append({"steps": stop} | self.score(job.trainer.G_ema, f"{name}-{stop}", job.trainer.images))
             print(self.out / name, {key: round(value, 3) for key, value in rows[-1].items()}, flush=True)
         if self.options.ablations and name == job_name(DEFAULT, 0, METHODS[DEFAULT]):
@@ -147,6 +169,7 @@ class Study:
             translated = partial(through_translator, job.trainer, self.G)
             write_json(self.out / "translator.json", self.score(translated, "translator", self.shots))
         write_json(self.out / f"{name}.json", rows)
+        path.unlink(missing_ok=True)
 
     def clock(self, method: Method) -> report.Clock:
         """The method alone on the device, from its preparation on. Of a long run, only the beginning."""

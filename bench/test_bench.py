@@ -14,7 +14,7 @@ from PIL import Image
 from pytorch_fid import fid_score, inception
 
 import pir
-from bench import jobs, methods, metrics, report, speed, tables
+from bench import baselines, jobs, methods, metrics, report, speed, tables
 from stylegan2_ops import pictures
 from test_pir import assert_near, folder, large_networks, needs_gpu, official_lpips, seeded  # noqa: F401
 
@@ -143,6 +143,29 @@ def test_a_study_tunes_the_strongest_rival_and_continues(folder, monkeypatch, sm
     for change in (dict(real="target/0.png"), dict(others="target"), dict(max_steps=2)):
         with pytest.raises(pir.UserError, match="other than this study"):
             tables.Study(replace(options, **change))
+
+
+def test_a_stopped_run_continues_from_its_last_save(folder, monkeypatch, small_judges):  # noqa: F811
+    monkeypatch.setattr(methods, "STOPS", (2,))
+    monkeypatch.setattr(tables, "STRETCH", 1)
+    common = dict(source="source.pt", real="target", target="target", samples=4, device="cpu", max_steps=5)
+    steps, plan = [], baselines.FineTuning.plan
+
+    def study(out):
+        tables.main(tables.Options(**common, out=out, only="^fine-tuning-seed0", save_every=0))
+        return Path(out, "fine-tuning-seed0.json").read_text()
+
+    def stopping_once(trainer, step):
+        steps.append(step)
+        if len(steps) == 4:
+            raise KeyboardInterrupt
+        return plan(trainer, step)
+
+    whole = study("whole")
+    monkeypatch.setattr(baselines.FineTuning, "plan", stopping_once)
+    with pytest.raises(KeyboardInterrupt):
+        study("parts")
+    assert study("parts") == whole and steps == [0, 1, 2, 3, 3, 4] and not list(Path("parts").glob("*.pt"))
 
 
 def test_each_domain_gets_its_own_study_and_one_clock(folder, monkeypatch, small_judges):  # noqa: F811

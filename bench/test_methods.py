@@ -1,10 +1,13 @@
 """Tests of the rivals and the ablations."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 
 import pir
-from bench import ada, baselines, methods
+from bench import ada, baselines, jobs, methods
 from stylegan2_ops import checkpoints
 from test_pir import assert_replayable, changes, networks_in, seeded  # noqa: F401
 
@@ -44,6 +47,22 @@ def test_each_variation_trains_what_it_should(name):
 def test_each_rivals_iteration_could_be_replayed(name):
     trainer = trainer_of(methods.RIVALS[name], 64)
     assert_replayable(trainer, trainer.plan(1200))  # a step with every periodic part
+
+
+@pytest.mark.parametrize("name", [*methods.RIVALS, methods.DEFAULT, "Adversarial"])
+def test_a_restored_job_goes_on_as_it_would_have(name):
+    method = methods.METHODS[name]
+    small = dict(device="cpu", precision="float32", f_width=4, shift=0, settle=0, batch=2)
+    settings, channels = method.configure(32, 25_000, **small)[0], [8] * 4
+    inputs = pir.Generator([8, 8], channels), pir.Discriminator(channels), torch.randint(256, (2, 3, 32, 32)).byte()
+    hasty = type("Hasty", (method.trainer,), dict(inversion_steps=1, warmup=1, mining_steps=3, pruned_share=0.1))
+    first, second = (jobs.Job(partial(hasty, *inputs), settings) for _ in range(2))
+    getattr(first.trainer, "chance", torch.zeros(())).fill_(0.5)  # as if D had long been sure
+    list(first.advance(2))
+    second.restore(copy.deepcopy(first.state()))
+    for job in (first, second):
+        list(job.advance(4))
+    assert not changes(first.trainer, lambda: first.trainer.load_state_dict(second.trainer.state_dict()))
 
 
 def test_rick_warms_up_then_freezes_the_informative_filters_and_prunes_for_good():

@@ -126,13 +126,12 @@ class Run:
             self.log.append([self.step, time.monotonic() - self.started, *map(float, trainer.losses.values())])
 
     def save(self, trainer: Any, snapshot: bool = False) -> None:
-        weights = own_weights(trainer)
-        self.record(trainer, weights.values())
+        state = training_state(trainer)
+        self.record(trainer, state["weights"].values())
         samples, result = self.preview(), self.result()
-        moments = {name: optimiser.state_dict()["state"] for name, optimiser in trainer.optimisers.items()}
         if snapshot:
             self.write(f"generator-{self.step}.pt", result)
-        self.write("state.pt", {"identity": self.identity, "log": self.log, "weights": weights, "optimisers": moments})
+        self.write("state.pt", {"identity": self.identity, "log": self.log, **state})
         self.write("generator.pt", result)
         self.show("samples.png", partial(samples.save, format="PNG"))
         header = ",".join(["step", "seconds", *trainer.losses])
@@ -140,11 +139,7 @@ class Run:
 
     def restore(self, trainer: Any) -> None:
         with reading(self.out / "state.pt"):
-            if missing := own_weights(trainer).keys() - self.state["weights"].keys():
-                raise UserError(f"it lacks {min(missing)}")
-            trainer.load_state_dict(trainer.state_dict() | self.state["weights"])
-            for name, optimiser in trainer.optimisers.items():  # only Adam's moments: its options belong to the device
-                optimiser.load_state_dict(optimiser.state_dict() | {"state": self.state["optimisers"][name]})
+            load_training_state(trainer, self.state)
             for loss, value in zip(trainer.losses.values(), self.log[-1][2:], strict=True):
                 loss.fill_(value)
         self.state = {}
@@ -166,6 +161,20 @@ class Run:
 
 def own_weights(trainer: nn.Module) -> dict[str, Tensor]:
     return {key: x for key, x in trainer.state_dict().items() if not key.startswith(("G_S.", "lpips."))}
+
+
+def training_state(trainer: Any) -> dict[str, Any]:
+    """What training changes: the weights, and Adam's moments. Its options belong to the device."""
+    moments = {name: optimiser.state_dict()["state"] for name, optimiser in trainer.optimisers.items()}
+    return {"weights": own_weights(trainer), "optimisers": moments}
+
+
+def load_training_state(trainer: Any, state: dict[str, Any]) -> None:
+    if missing := own_weights(trainer).keys() - state["weights"].keys():
+        raise UserError(f"it lacks {min(missing)}")
+    trainer.load_state_dict(trainer.state_dict() | state["weights"])
+    for name, optimiser in trainer.optimisers.items():
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": state["optimisers"][name]})
 
 
 @contextmanager
