@@ -10,7 +10,8 @@ import pir
 from bench import ablations, baselines, translators
 
 DEFAULT, FAST = "PIR, default", pir.Settings(source="", target="")
-STOPS = (200, 500, 1000, 2000, 3500, 5000, 10_000, 17_500)  # where a long run is scored before its end
+# Where a long run is scored before its end. A rival can gain much in the last 100 steps at which it pairs.
+STOPS = (200, 300, 400, 500, 600, 800, 1000, 1250, 1500, 2000, 2500, 3500, 5000, 10_000, 17_500)
 SEEDS = 3  # of the default and its closest rivals
 
 

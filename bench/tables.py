@@ -79,6 +79,7 @@ class Study:
         scored = (metrics.load_folder(folder, 32) for folder in (options.real, options.others) if folder)
         identity += [options.rough, options.max_steps, *(digest([images]) for images in scored)]
         identity += [asdict(methods.FAST), {name: method.settings for name, method in RIVALS.items()}]
+        identity += methods.STOPS
         self.G.requires_grad_(False).to(self.device)
         self.out.mkdir(parents=True, exist_ok=True)
         if not any(self.out.iterdir()):

@@ -166,6 +166,9 @@ def test_a_stopped_run_continues_from_its_last_save(folder, monkeypatch, small_j
     with pytest.raises(KeyboardInterrupt):
         study("parts")
     assert study("parts") == whole and steps == [0, 1, 2, 3, 3, 4] and not list(Path("parts").glob("*.pt"))
+    monkeypatch.setattr(methods, "STOPS", (3,))  # its scores would no longer line up with a new seed's
+    with pytest.raises(pir.UserError, match="other than this study"):
+        study("parts")
 
 
 def test_each_domain_gets_its_own_study_and_one_clock(folder, monkeypatch, small_judges):  # noqa: F811
