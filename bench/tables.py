@@ -22,6 +22,7 @@ from bench import methods, metrics, report
 from bench.jobs import Job, Task, side_by_side
 from bench.methods import DEFAULT, METHODS, RIVALS, SEEDS, Method
 from bench.report import Scores, Stop
+from stylegan2_ops import containers
 from stylegan2_ops.devices import choose_device, keep_freed_memory
 from stylegan2_ops.files import UserError, reading, replacing
 from stylegan2_ops.options import one_line_errors, parse, setting
@@ -65,7 +66,7 @@ def save(job: Job, rows: list[Scores], path: Path) -> None:
 def restore(job: Job, path: Path) -> list[Scores]:
     """Returns the scores that the job had by then."""
     with reading(path):
-        job.restore(state := torch.load(path, map_location="cpu", weights_only=True))
+        job.restore(state := containers.read(path))
         return list(state["rows"])
 
 

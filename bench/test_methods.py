@@ -130,7 +130,8 @@ def test_a_trial_gives_the_generator_as_many_steps_as_the_default_does(name):
 
 def test_rivals_run_their_published_length_with_r1_scaled_to_the_size():
     settings, stops = methods.RIVALS["RICK"].configure(128, 25_000)
-    assert (stops[0], stops[-1], settings.r1, settings.average) == (200, 1750, 2.5, 0.99778)
+    assert stops == [200, 300, 400, 500, 600, 800, 1000, 1250, 1500, 1750]
+    assert (settings.r1, settings.average) == (2.5, 0.99778)
     settings, stops = methods.RIVALS["CDC"].configure(256, 500)
     assert (stops, settings.r1) == ([200, 300, 400, 500], 10) and settings.average == pytest.approx(0.978, abs=1e-3)
     assert methods.METHODS[methods.DEFAULT].configure(256, 25_000)[1] == [300]
